@@ -1,0 +1,1 @@
+"""Strata: pipeline-stage inference of GGUF models across several GPUs and machines."""

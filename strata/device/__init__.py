@@ -1,0 +1,1 @@
+"""Compiling and caching kernels, device memory, and replay of plans on SYCL or CUDA."""

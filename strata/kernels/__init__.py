@@ -1,0 +1,1 @@
+"""numba-dpex kernels, and the lane vocabulary they are written in."""

@@ -1,0 +1,1 @@
+"""The stage link: what crosses between the main process and a worker."""

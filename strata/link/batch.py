@@ -1,0 +1,66 @@
+"""What a stage is asked to do, and what it says of itself. The same types serve a stage in this process or another."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Span:
+    """Consecutive rows of one slot, with the commit that settles the slot's earlier uncertain rows.
+
+    A stage first empties the slot if `reset` is set, then makes its oldest `num_accepted` uncertain rows certain and
+    forgets its newest `num_dropped`. The new rows follow what is left, and `position` must say so. The first
+    `num_certain` of them are certain, and the last `num_returned` come back. A span with no rows only commits.
+    """
+
+    slot: int
+    position: int
+    num_rows: int
+    num_certain: int
+    num_returned: int
+    num_accepted: int = 0
+    num_dropped: int = 0
+    reset: bool = False
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Spans of distinct slots, and their rows in the same order: float32, (sum of `num_rows`, row width)."""
+
+    spans: tuple[Span, ...]
+    rows: np.ndarray
+
+
+@dataclass(frozen=True)
+class StageInfo:
+    """A stage's model, its half-open layer range and its limits."""
+
+    model_name: str
+    architecture: str
+    model_fingerprint: str
+    num_layers: int
+    row_width: int
+    begin: int
+    end: int
+    max_context: int
+    num_slots: int
+    kv_type: str
+    device: str
+
+
+class Stage(Protocol):
+    """A layer range with the state of its slots. One thread uses it at a time."""
+
+    @property
+    def info(self) -> StageInfo: ...
+
+    def run(self, batch: Batch) -> np.ndarray:
+        """The returned rows of every span, in order: float32, (sum of `num_returned`, row width), the caller's own.
+
+        Raises StrataError, with no slot changed, if the batch does not fit the slots or the limits.
+        """
+
+    def close(self) -> None:
+        """Release the stage's memory or connection."""

@@ -1,0 +1,1 @@
+"""The main process: tokenizer, embedding, head, sampling and the pipeline of stages."""

@@ -1,0 +1,1 @@
+"""Benchmarks, log-probability dumps, KL and synthetic models."""

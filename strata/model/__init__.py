@@ -1,0 +1,1 @@
+"""GGUF files, geometry, weight layouts, and architectures as plans."""

@@ -1,0 +1,52 @@
+"""A model as the rest of Strata sees it: metadata and named tensors, wherever their bytes come from."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class TensorType:
+    """A ggml storage type, such as Q4_K: rows are cut into blocks of `block_values`, each `block_bytes` long."""
+
+    name: str
+    id: int
+    block_values: int
+    block_bytes: int
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """One tensor. `shape` is in NumPy order, so its last entry is the length of a row.
+
+    `read_rows(start, stop)` gives those rows as stored: uint8, (stop - start, row_bytes), not to be written to.
+    """
+
+    name: str
+    type: TensorType
+    shape: tuple[int, ...]
+    read_rows: Callable[[int, int], np.ndarray]
+
+    @property
+    def num_rows(self) -> int:
+        return math.prod(self.shape[:-1])
+
+    @property
+    def row_bytes(self) -> int:
+        return self.shape[-1] // self.type.block_values * self.type.block_bytes
+
+    @property
+    def num_bytes(self) -> int:
+        return self.num_rows * self.row_bytes
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    """A whole model, across all its shards. `source` is what another process passes as MODEL to open the same one."""
+
+    source: str
+    metadata: Mapping[str, Any]
+    tensors: Mapping[str, Tensor]

@@ -1,9 +1,12 @@
 """What a stage is asked to do, and what it says of itself. The same types serve a stage in this process or another."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
+
+from strata.errors import StrataError
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,10 @@ class Batch:
 
     spans: tuple[Span, ...]
     rows: np.ndarray
+
+    @property
+    def num_returned(self) -> int:
+        return sum(span.num_returned for span in self.spans)
 
 
 @dataclass(frozen=True)
@@ -64,3 +71,19 @@ class Stage(Protocol):
 
     def close(self) -> None:
         """Release the stage's memory or connection."""
+
+
+def check_spans(spans: Sequence[Span]) -> None:
+    """Raise StrataError if the spans make no sense, whatever the slots hold."""
+    seen = set()
+    for span in spans:
+        if min(vars(span).values()) < 0:
+            raise StrataError(f"a span holds a negative number: {span}.")
+        if max(span.num_certain, span.num_returned) > span.num_rows:
+            raise StrataError(
+                f"a span of {span.num_rows} rows cannot have {span.num_certain} certain and "
+                f"{span.num_returned} returned (slot {span.slot})."
+            )
+        if span.slot in seen:
+            raise StrataError(f"slot {span.slot} appears twice in one batch. Join its spans, or send two batches.")
+        seen.add(span.slot)

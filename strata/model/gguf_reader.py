@@ -1,0 +1,135 @@
+"""Opens a GGUF model, in one file or in shards, without reading its weights."""
+
+import math
+import mmap
+import stat
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from strata.errors import StrataError
+from strata.model.file import ModelFile, Tensor
+from strata.model.gguf_header import TensorEntry, damaged, read_header
+from strata.model.shards import shard_names
+
+_SAME_RELEASE = "download all the shards again, from one release"
+
+
+@dataclass(frozen=True)
+class _Shard:
+    path: Path
+    metadata: dict[str, Any]
+    tensors: dict[str, Tensor]
+
+    def split_value(self, key: str, default: int) -> int:
+        value = self.metadata.get(key, default)
+        if type(value) is not int:
+            raise damaged(self.path, f"{key} is {value!r:.40}, not an integer")
+        return value
+
+
+def open_gguf(path: Path) -> ModelFile:
+    """Map the model that `path`, any of its shards, belongs to. Raises StrataError if it cannot be used.
+
+    Rows and numeric metadata arrays are read-only views of the mapping, which lives as long as any of them.
+    """
+    # Links are not resolved: a hub cache links each shard's name to a file that is named by its hash.
+    path = path.absolute()
+    given = _open_shard(path)
+    shards = _open_siblings(given) if given.split_value("split.count", 1) > 1 else [given]
+    return ModelFile(str(path), shards[0].metadata, _join_tensors(shards))
+
+
+def _map_file(path: Path) -> mmap.mmap:
+    try:
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):
+            kind = "a folder" if stat.S_ISDIR(status.st_mode) else "not a regular file"
+            raise StrataError(f"{path} is {kind}; give the path of a .gguf file")
+        if status.st_size == 0:
+            raise StrataError(f"{path} is empty; download or convert it again")
+        with path.open("rb") as file:
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    except FileNotFoundError:
+        raise StrataError(f"{path} does not exist; check the path") from None
+    except OSError as error:
+        raise StrataError(f"cannot read {path}: {error.strerror}; check the path and its permissions") from None
+
+
+def _open_shard(path: Path) -> _Shard:
+    data = _map_file(path)
+    header = read_header(path, data)
+    tensors: dict[str, Tensor] = {}
+    for entry in header.entries:
+        if entry.name in tensors:
+            raise damaged(path, f"tensor {entry.name!r} appears twice")
+        tensors[entry.name] = _map_tensor(path, data, header.data_start + entry.offset, entry)
+
+    end = 0
+    for entry in sorted(header.entries, key=lambda entry: entry.offset):
+        if entry.offset < end:
+            raise damaged(path, f"tensor {entry.name!r} overlaps the one before it")
+        end = entry.offset + tensors[entry.name].num_bytes
+    return _Shard(path, header.metadata, tensors)
+
+
+def _map_tensor(path: Path, data: mmap.mmap, start: int, entry: TensorEntry) -> Tensor:
+    num_rows = math.prod(entry.shape[:-1])
+    row_bytes = entry.shape[-1] // entry.type.block_values * entry.type.block_bytes
+    end = start + num_rows * row_bytes
+    if end > len(data):
+        raise StrataError(
+            f"{path} is truncated or damaged: tensor {entry.name!r} ends at byte {end:,} "
+            f"and the file has {len(data):,}; download or convert it again"
+        )
+    rows = np.frombuffer(data, np.uint8, end - start, start).reshape(num_rows, row_bytes)
+
+    def read_rows(start: int, stop: int) -> np.ndarray:
+        assert 0 <= start <= stop <= num_rows, f"rows [{start}, {stop}) of {entry.name}, which has {num_rows}"
+        return rows[start:stop]
+
+    return Tensor(entry.name, entry.type, entry.shape, read_rows)
+
+
+def _open_siblings(given: _Shard) -> list[_Shard]:
+    """All the shards of the model, in order, each checked against its name."""
+    count = given.split_value("split.count", 1)
+    names = shard_names(given.path.name)
+    if len(names) != count:
+        raise StrataError(
+            f"{given.path} is one of {count} shards, but its name does not lead to the others; "
+            f"name them NAME-00001-of-{count:05}.gguf and so on, in one folder"
+        )
+    shards = []
+    for index, name in enumerate(names):
+        path = given.path.with_name(name)
+        if not path.exists():
+            raise StrataError(f"shard {index + 1} of {count} is missing: {path}; put all the shards in one folder")
+        shard = given if path == given.path else _open_shard(path)
+        its_index, its_count = shard.split_value("split.no", 0), shard.split_value("split.count", 1)
+        if (its_index, its_count) != (index, count):
+            raise StrataError(
+                f"{path} should be shard {index + 1} of {count} but is {its_index + 1} of {its_count}; {_SAME_RELEASE}"
+            )
+        shards.append(shard)
+    return shards
+
+
+def _join_tensors(shards: list[_Shard]) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = {}
+    for shard in shards:
+        if repeated := tensors.keys() & shard.tensors.keys():
+            raise StrataError(f"{shard.path} repeats tensor {min(repeated)!r} of an earlier shard; {_SAME_RELEASE}")
+        tensors |= shard.tensors
+    # A merged file keeps the split keys of its shards, so they say nothing about a single file.
+    if len(shards) > 1:
+        for shard in shards:
+            expected = shard.split_value("split.tensors.count", len(tensors))
+            if expected != len(tensors):
+                raise StrataError(
+                    f"{shard.path} belongs to a model of {expected} tensors, "
+                    f"but the shards hold {len(tensors)}; {_SAME_RELEASE}"
+                )
+    return tensors

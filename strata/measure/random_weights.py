@@ -1,0 +1,168 @@
+"""Seeded random weights in ggml's storage types, made without quantizing anything.
+
+A tensor starts as one stream of random bytes, which already are valid codes and sub-scales. Only the floating-point
+fields are then rewritten, to give the values the wanted spread. A block depends on its own bytes alone, so any range
+of rows can be made by seeking in the stream. NumPy keeps a bit generator's raw output the same in every release,
+which it does not promise for its distributions.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from strata.errors import StrataError
+from strata.model.file import Tensor
+from strata.model.tensor_types import TENSOR_TYPES
+
+# Small enough for a piece to stay in the cache between being drawn and being rewritten.
+_PIECE_BYTES = 1 << 18
+
+_IQ4_MEAN_SQUARE = 4548.0
+
+
+def _mean_square(start: int, stop: int) -> float:
+    return sum(code * code for code in range(start, stop)) / (stop - start)
+
+
+def _uniform(count: int, std: float) -> np.ndarray:
+    """`count` evenly spaced float32 values around zero."""
+    return ((np.arange(count) * 2 + 1 - count) * (math.sqrt(3) * std / count)).astype(np.float32)
+
+
+def _half_bits(values: np.ndarray) -> np.ndarray:
+    return values.astype("<f2").view("<u2")
+
+
+def _block_scales(rms: float) -> np.ndarray:
+    """256 positive scales within a quarter of `rms`. They differ so that reading the wrong block's shows."""
+    spread = 0.25 / math.sqrt(3)
+    return (1 + _uniform(256, spread).astype(np.float64)) * (rms / math.sqrt(1 + spread * spread))
+
+
+Shaper = Callable[[np.ndarray], None]
+"""Turns random bytes, (num_blocks, block_bytes), into blocks of one type, in place."""
+
+
+def _f32(std: float) -> Shaper:
+    step = np.float32(math.sqrt(3) * std / 2**31)
+
+    def shape(blocks: np.ndarray) -> None:
+        np.multiply(blocks.view("<i4").astype(np.float32), step, out=blocks.view("<f4"))
+
+    return shape
+
+
+def _looked_up(table: np.ndarray) -> Shaper:
+    def shape(blocks: np.ndarray) -> None:
+        values = blocks.view("<u2")
+        values[:] = table.take(values)
+
+    return shape
+
+
+def _f16(std: float) -> Shaper:
+    return _looked_up(_half_bits(_uniform(1 << 16, std)))
+
+
+def _bf16(std: float) -> Shaper:
+    return _looked_up((_uniform(1 << 16, std).view(np.uint32) >> 16).astype("<u2"))
+
+
+def _one_scale(std: float, *, offset: int, mean_square: float) -> Shaper:
+    """For types whose value is a half-precision scale, `offset` bytes into the block, times an integer.
+
+    The scale takes either sign, which cancels the bias of codes that reach further down than up.
+    """
+    scales = _block_scales(std / math.sqrt(mean_square))
+    table = _half_bits(np.concatenate([scales, -scales]))
+
+    def shape(blocks: np.ndarray) -> None:
+        scale = blocks.view("<u2")[:, offset // 2]
+        scale[:] = table.take(scale & 511)
+
+    return shape
+
+
+def _scale_and_minimum(std: float, *, num_codes: int) -> Shaper:
+    """For Q4_K and Q5_K, whose value is d * scale * code - dmin * minimum, with 6-bit scales and minimums.
+
+    Were they independent, most of a row's variance would lie in the means of its sub-blocks. So a minimum shares its
+    top two bits with its scale, except in one block of 16, which keeps every pairing of the two in play.
+    """
+    middle = (num_codes - 1) / 2
+    code_variance = _mean_square(0, num_codes) - middle * middle
+    gap_variance = (15 * (16**2 - 1) + (64**2 - 1)) / 16 / 6
+    d = _block_scales(std / math.sqrt(_mean_square(0, 64) * code_variance + middle * middle * gap_variance))
+    table = np.stack([_half_bits(d), _half_bits(d * middle)], axis=1).view("<u4").ravel()
+    free_bits = np.array([0xFFFFFFFF] + 15 * [0x0F0F0F0F], np.uint32)
+
+    def shape(blocks: np.ndarray) -> None:
+        d_and_dmin, scales, minimums = blocks.view("<u4").T[:3]
+        minimums[:] = scales ^ (minimums & free_bits.take(d_and_dmin >> 28))
+        d_and_dmin[:] = table.take(d_and_dmin & 255)
+
+    return shape
+
+
+_SHAPERS: dict[str, Callable[[float], Shaper]] = {
+    "F32": _f32,
+    "F16": _f16,
+    "BF16": _bf16,
+    "Q8_0": functools.partial(_one_scale, offset=0, mean_square=_mean_square(-128, 128)),
+    "Q4_0": functools.partial(_one_scale, offset=0, mean_square=_mean_square(-8, 8)),
+    "Q4_K": functools.partial(_scale_and_minimum, num_codes=16),
+    "Q5_K": functools.partial(_scale_and_minimum, num_codes=32),
+    "Q6_K": functools.partial(_one_scale, offset=208, mean_square=_mean_square(-128, 128) * _mean_square(-32, 32)),
+    "IQ4_XS": functools.partial(_one_scale, offset=0, mean_square=_mean_square(-32, 32) * _IQ4_MEAN_SQUARE),
+}
+
+RANDOM_TYPES = tuple(_SHAPERS)
+
+
+@functools.lru_cache(maxsize=64)
+def _shaper(type_name: str, std: float) -> Shaper:
+    return _SHAPERS[type_name](std)
+
+
+def _stream_bytes(seed: Sequence[int], start: int, count: int) -> np.ndarray:
+    first_word, skipped = divmod(start, 8)
+    generator = np.random.PCG64DXSM(seed)
+    generator.advance(first_word)
+    words = np.asarray(generator.random_raw((skipped + count + 7) // 8), "<u8")
+    return words.view(np.uint8)[skipped : skipped + count]
+
+
+def random_tensor(name: str, type_name: str, shape: tuple[int, ...], seed: int, std: float, mean: float = 0) -> Tensor:
+    """A tensor whose rows are made when they are read, from `seed` and `name`. Only F32 can have a `mean`."""
+    if type_name not in _SHAPERS:
+        raise StrataError(f"There are no random weights of type {type_name}; use one of {', '.join(RANDOM_TYPES)}.")
+    assert mean == 0 or type_name == "F32"
+    tensor_type = TENSOR_TYPES[type_name]
+    if shape[-1] % tensor_type.block_values:
+        raise StrataError(
+            f"The rows of {name} have {shape[-1]} values, but {type_name} needs a multiple of "
+            f"{tensor_type.block_values}; choose another type or size."
+        )
+
+    def read_rows(start: int, stop: int) -> np.ndarray:
+        assert 0 <= start <= stop <= tensor.num_rows
+        data = _stream_bytes([*name.encode(), seed], start * tensor.row_bytes, (stop - start) * tensor.row_bytes)
+        blocks = data.reshape(-1, tensor_type.block_bytes)
+        shape_blocks = _shaper(type_name, std)
+        step = _PIECE_BYTES // tensor_type.block_bytes
+        for first in range(0, len(blocks), step):
+            shape_blocks(blocks[first : first + step])
+        if mean:
+            data.view("<f4")[:] += np.float32(mean)
+        return data.reshape(stop - start, tensor.row_bytes)
+
+    tensor = Tensor(name, tensor_type, shape, read_rows)
+    return tensor
+
+
+def random_rows(type_name: str, num_rows: int, row_length: int, seed: int) -> np.ndarray:
+    """Stored rows, uint8 (num_rows, row_bytes), whose values have mean 0 and deviation 1 / sqrt(row_length)."""
+    tensor = random_tensor("the matrix", type_name, (num_rows, row_length), seed, 1 / math.sqrt(row_length))
+    return tensor.read_rows(0, num_rows)

@@ -1,0 +1,49 @@
+import dataclasses
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from strata.measure.random_weights import random_tensor
+from strata.measure.synth import synthetic_model
+from strata.model.gguf_reader import open_gguf
+from strata.model.tensor_types import decode_rows
+from tests.llama_reference import reference_logits
+
+FIXTURES = Path(__file__).resolve().parents[3] / "shared" / "fixtures" / "other-architectures"
+SMALL = "synth:llama-tiny,type=F32,layers=1,width=32,ffn=48"
+TOKENS = [5, 300, 17, 17, 411, 2]
+
+
+def with_values(model, name, values):
+    rows = np.atleast_2d(values).astype(np.float32).view(np.uint8)
+    tensor = random_tensor(name, "F32", values.shape, seed=0, std=1)
+    tensor = dataclasses.replace(tensor, read_rows=lambda start, stop: rows[start:stop])
+    return dataclasses.replace(model, tensors={**model.tensors, name: tensor})
+
+
+@pytest.mark.skipif(not FIXTURES.is_dir(), reason=f"the golden logits are not in {FIXTURES}")
+def test_matches_transformers():
+    golden = np.load(FIXTURES / "golden.npz")
+    logits = reference_logits(open_gguf(FIXTURES / "llama-F32.gguf"), golden["tokens"])
+    assert logits.dtype == np.float64
+    np.testing.assert_allclose(logits, golden["llama"], atol=1e-4, rtol=0)
+
+
+def test_partial_rope_equals_full_rope_with_the_last_pairs_stopped():
+    model = synthetic_model(SMALL)
+    half = {"llama.rope.dimension_count": 4, "llama.rope.freq_base": 100.0}
+    partial = reference_logits(dataclasses.replace(model, metadata={**model.metadata, **half}), TOKENS)
+    stopped = with_values(model, "rope_freqs.weight", np.array([1, 1, np.inf, np.inf]))
+    np.testing.assert_allclose(partial, reference_logits(stopped, TOKENS), atol=1e-9)
+    assert abs(partial - reference_logits(model, TOKENS)).max() > 1e-4
+
+
+def test_a_value_bias_equals_its_image_as_an_output_bias():
+    model = synthetic_model(f"{SMALL},kv_heads=4")
+    bias = np.linspace(-1, 1, 32)
+    image = decode_rows(model.tensors["blk.0.attn_output.weight"], 0, 32) @ bias
+    logits = reference_logits(with_values(model, "blk.0.attn_v.bias", bias), TOKENS)
+    moved = reference_logits(with_values(model, "blk.0.attn_output.bias", image), TOKENS)
+    np.testing.assert_allclose(logits, moved, atol=1e-5)
+    assert abs(logits - reference_logits(model, TOKENS)).max() > 0.1

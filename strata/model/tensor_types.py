@@ -28,7 +28,7 @@ def decode_rows(tensor: Tensor, start: int, stop: int) -> np.ndarray:
             f"tensor {tensor.name} has type {tensor.type.name}, which Strata cannot decode; "
             "use another quantization of this model"
         ) from None
-    return np.require(values, requirements="OW") if tensor.type.name == "F32" else values
+    return values.copy() if tensor.type.name == "F32" else values
 
 
 def _decode_q2_0(stored: np.ndarray) -> np.ndarray:

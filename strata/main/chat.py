@@ -1,0 +1,128 @@
+"""Turns a conversation into token ids by the model's own chat template."""
+
+import json
+import re
+import secrets
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from itertools import accumulate
+from typing import Any, NoReturn
+
+import jinja2
+import jinja2.ext
+import jinja2.parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from strata.errors import StrataError
+from strata.main.tokenizer import Tokenizer
+
+_USE_RAW = "pass --raw to send the prompt as it is"
+_TOKEN_VARIABLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+
+
+class ChatTemplate:
+    """A template is code from the model's publisher, so it runs in Jinja's sandbox."""
+
+    def __init__(self, metadata: Mapping[str, Any], tokenizer: Tokenizer) -> None:
+        source = metadata.get("tokenizer.chat_template")
+        if not isinstance(source, str) or not source:
+            raise StrataError(f"the model has no chat template; {_USE_RAW}")
+        try:
+            self._template = _environment().from_string(source)
+        except (jinja2.TemplateError, SyntaxError, RecursionError) as error:
+            raise StrataError(f"the model's chat template is not valid Jinja ({error}); {_USE_RAW}") from None
+        self._tokenizer = tokenizer
+        self._defaults: dict[str, Any] = {"add_generation_prompt": True, "tools": None, "documents": None}
+        for variable, role in _TOKEN_VARIABLES.items():
+            if (text := tokenizer.role_text(role)) is not None:
+                self._defaults[variable] = text
+        self._guard = _ControlGuard(tokenizer.control_texts)
+
+    def render(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> str:
+        """The prompt as text. It ends with the opening of the reply, unless `add_generation_prompt=False`."""
+        try:
+            return self._template.render(self._defaults | variables, messages=messages)
+        # The template's expressions can raise whatever Python can.
+        except Exception as error:
+            raise StrataError(
+                f"the model's chat template failed: {error}; change the messages, or {_USE_RAW}"
+            ) from None
+
+    def encode(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> list[int]:
+        """The ids of `render`'s text. Only the template can write a control token: in a message, its text is text."""
+        marked = self.render(self._guard.mark(messages), **self._guard.mark(variables))
+        return self._tokenizer.encode_guarded(*self._guard.unmark(marked))
+
+
+class _ControlGuard:
+    """Follows control-token text from the caller's strings, through a template, to its offsets in the prompt.
+
+    A mark goes in front of each occurrence, and is taken out again before encoding. So the prompt is still encoded
+    in one piece, and text merges across the edges of a message just as it would without the guard.
+    """
+
+    def __init__(self, control_texts: frozenset[str]) -> None:
+        # Digits pass unchanged through JSON, trimming and changes of case, and a caller cannot guess these.
+        self._mark = str(10**39 + secrets.randbelow(10**39))
+        self._before_control = re.compile(f"(?={'|'.join(map(re.escape, control_texts)) or '(?!)'})")
+        self._openings = {text[:length] for text in control_texts for length in range(1, len(text))}
+        self._longest_opening = max(map(len, self._openings), default=0)
+
+    def mark(self, value: Any) -> Any:
+        """A copy of `value` with every string in it marked."""
+        if isinstance(value, str):
+            return self._mark_text(value)
+        if isinstance(value, Mapping):
+            return {self.mark(key): self.mark(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.mark(item) for item in value]
+        return value
+
+    def _mark_text(self, text: str) -> str:
+        starts = {match.start() for match in self._before_control.finditer(text)}
+        # A template may trim this string and join it to another that holds the rest of a control token.
+        end = len(text.rstrip())
+        starts.update(i for i in range(max(0, end - self._longest_opening), end) if text[i:end] in self._openings)
+        cuts = sorted(starts)
+        return self._mark.join(text[start:stop] for start, stop in zip([0, *cuts], [*cuts, len(text)], strict=True))
+
+    def unmark(self, marked: str) -> tuple[str, set[int]]:
+        """The text without its marks, and the offsets in it where they stood."""
+        parts = marked.split(self._mark)
+        return "".join(parts), set(accumulate(map(len, parts[:-1])))
+
+
+class _GenerationTag(jinja2.ext.Extension):
+    """`{% generation %}` marks the assistant's words for training. Its body is rendered as it is."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _environment() -> jinja2.Environment:
+    """The settings and helpers that transformers gives a template, and that publishers therefore write for."""
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals["raise_exception"] = _raise_exception
+    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+    return environment
+
+
+def _to_json(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """Jinja's own filter escapes HTML and sorts keys, which is not what the models were trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)

@@ -137,13 +137,13 @@ def _stream_bytes(seed: Sequence[int], start: int, count: int) -> np.ndarray:
 def random_tensor(name: str, type_name: str, shape: tuple[int, ...], seed: int, std: float, mean: float = 0) -> Tensor:
     """A tensor whose rows are made when they are read, from `seed` and `name`. Only F32 can have a `mean`."""
     if type_name not in _SHAPERS:
-        raise StrataError(f"There are no random weights of type {type_name}; use one of {', '.join(RANDOM_TYPES)}.")
+        raise StrataError(f"there are no random weights of type {type_name}; use one of {', '.join(RANDOM_TYPES)}")
     assert mean == 0 or type_name == "F32"
     tensor_type = TENSOR_TYPES[type_name]
     if shape[-1] % tensor_type.block_values:
         raise StrataError(
-            f"The rows of {name} have {shape[-1]} values, but {type_name} needs a multiple of "
-            f"{tensor_type.block_values}; choose another type or size."
+            f"the rows of {name} have {shape[-1]} values, but {type_name} needs a multiple of "
+            f"{tensor_type.block_values}; choose another type or size"
         )
 
     def read_rows(start: int, stop: int) -> np.ndarray:

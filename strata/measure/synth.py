@@ -121,39 +121,39 @@ def _parse_override(key: str, text: str) -> int | str:
         for name in (*RANDOM_TYPES, MIXED):
             if name.lower() == text.lower():
                 return name
-        raise StrataError(f"A synthetic model cannot have type={text}; use one of {', '.join(RANDOM_TYPES)}, {MIXED}.")
+        raise StrataError(f"a synthetic model cannot have type={text}; use one of {', '.join(RANDOM_TYPES)}, {MIXED}")
     if key not in _LIMITS:
-        raise StrataError(f"A synthetic model has no setting {key!r}; use one of type, {', '.join(_LIMITS)}.")
+        raise StrataError(f"a synthetic model has no setting {key!r}; use one of type, {', '.join(_LIMITS)}")
     least, greatest = _LIMITS[key]
     if not (text.isdecimal() and len(text) <= len(str(2**64)) and least <= int(text) <= greatest):
-        raise StrataError(f"A synthetic model cannot have {key}={text}; use a whole number from {least} to {greatest}.")
+        raise StrataError(f"a synthetic model cannot have {key}={text}; use a whole number from {least} to {greatest}")
     return bool(int(text)) if key == "tied" else int(text)
 
 
 def _parse_spec(spec: str) -> Recipe:
     name, *settings = (part.strip() for part in spec.removeprefix(SYNTH_PREFIX).split(","))
     if name not in PRESETS:
-        raise StrataError(f"There is no synthetic model named {name!r}; use one of {', '.join(PRESETS)}.")
+        raise StrataError(f"there is no synthetic model named {name!r}; use one of {', '.join(PRESETS)}")
     overrides: dict[str, Any] = {}
     for setting in settings:
         key, equals, text = (part.strip() for part in setting.partition("="))
         if not equals:
-            raise StrataError(f"{setting!r} in {spec} is not a setting; write key=value, as in {name},layers=2.")
+            raise StrataError(f"{setting!r} in {spec} is not a setting; write key=value, as in {name},layers=2")
         if key in overrides:
-            raise StrataError(f"{spec} sets {key} twice; keep one.")
+            raise StrataError(f"{spec} sets {key} twice; keep one")
         overrides[key] = _parse_override(key, text)
     recipe = dataclasses.replace(PRESETS[name], **overrides)
     if recipe.heads % recipe.kv_heads:
         raise StrataError(
-            f"In {spec}, heads={recipe.heads} is not a multiple of kv_heads={recipe.kv_heads}; change one."
+            f"in {spec}, heads={recipe.heads} is not a multiple of kv_heads={recipe.kv_heads}; change one"
         )
     if not recipe.head_size and recipe.width % recipe.heads:
         raise StrataError(
-            f"In {spec}, width={recipe.width} is not a multiple of heads={recipe.heads}; change one, or set head_size."
+            f"in {spec}, width={recipe.width} is not a multiple of heads={recipe.heads}; change one, or set head_size"
         )
     head_size = recipe.head_size or recipe.width // recipe.heads
     if head_size % 2:
-        raise StrataError(f"In {spec}, a head has {head_size} values, but RoPE turns pairs; set an even head_size.")
+        raise StrataError(f"in {spec}, a head has {head_size} values, but RoPE turns pairs; set an even head_size")
     return dataclasses.replace(recipe, head_size=head_size)
 
 
@@ -246,5 +246,5 @@ def write_gguf(model: ModelFile, out: Path) -> None:
                 writer.write_padding(file, tensor.num_bytes)
     except OSError as error:
         raise StrataError(
-            f"Cannot write {out} ({total_bytes / 1e6:,.0f} MB): {error.strerror}. Choose another path."
+            f"cannot write {out} ({total_bytes / 1e6:,.0f} MB): {error.strerror}; choose another path"
         ) from error

@@ -140,5 +140,5 @@ def test_a_failed_write_keeps_the_old_file(tmp_path):
 
 @pytest.mark.parametrize("out", ["missing/model.gguf", "."])
 def test_an_impossible_path_is_explained(tmp_path, out):
-    with pytest.raises(StrataError, match="Cannot write"):
+    with pytest.raises(StrataError, match="cannot write"):
         write_gguf(synthetic_model("llama-tiny"), tmp_path / out)

@@ -1,0 +1,52 @@
+"""The gRPC settings of the stage link, which its two ends must agree on."""
+
+from strata.link import stage_pb2 as pb
+
+_SERVICE = pb.DESCRIPTOR.services_by_name["Worker"]
+SERVICE_NAME = _SERVICE.full_name
+METHOD_NAME = _SERVICE.methods_by_name["Link"].name
+
+# A peer that answers no ping for this long is gone. gRPC's own threads answer, so a busy peer is not.
+SILENCE_S = 20.0
+
+_MAX_MESSAGE_BYTES = 4 << 20
+# What gRPC accepts ahead of the reader, so that the next chunk arrives while the stage computes this one.
+_LOOKAHEAD_BYTES = 256 << 20
+
+_Options = list[tuple[str, int]]
+
+
+def channel_options(silence_s: float) -> _Options:
+    return [
+        *_shared_options(silence_s),
+        ("grpc.enable_http_proxy", 0),
+        # A stream cannot be replayed, so keeping sent messages for a retry would be waste.
+        ("grpc.enable_retries", 0),
+        # A new link must not inherit the back-off of one that failed.
+        ("grpc.use_local_subchannel_pool", 1),
+    ]
+
+
+def server_options(silence_s: float | None) -> _Options:
+    return [
+        *_shared_options(silence_s),
+        # Otherwise two workers could share a port, and each get some of the connections.
+        ("grpc.so_reuseport", 0),
+        # Any number of pings is welcome on an idle link.
+        ("grpc.http2.max_ping_strikes", 0),
+    ]
+
+
+def _shared_options(silence_s: float | None) -> _Options:
+    options = [
+        ("grpc.max_receive_message_length", _MAX_MESSAGE_BYTES),
+        ("grpc.http2.lookahead_bytes", _LOOKAHEAD_BYTES),
+        # The probe would replace the lookahead with its own estimate, and costs a ping for each message.
+        ("grpc.http2.bdp_probe", 0),
+        ("grpc.http2.max_pings_without_data", 0),
+    ]
+    if silence_s is not None:
+        half_ms = round(silence_s * 500)
+        names = ("grpc.keepalive_time_ms", "grpc.keepalive_timeout_ms", "grpc.http2.ping_timeout_ms")
+        options += [(name, half_ms) for name in names]
+    return options

@@ -1,0 +1,53 @@
+"""A loopback worker's tie to the main process that started it: stdin says that it lives, stdout carries a report."""
+
+import json
+import os
+import signal
+import threading
+import time
+from contextlib import suppress
+
+from strata.errors import StrataError
+
+_STDIN, _STDOUT, _STDERR = 0, 1, 2
+# Time to stop a compiler and close the device. A batch in progress is not waited for.
+_GRACE_S = 1.0
+
+
+class Owner:
+    """The main process, as its worker sees it. It reads one report and no more."""
+
+    def __init__(self, report_fd: int) -> None:
+        self._report_fd = report_fd
+
+    def report_address(self, address: str) -> None:
+        """Say that the stage is loaded, and where it is served."""
+        self._report({"address": address})
+
+    def report_error(self, error: StrataError) -> None:
+        """Leave the message for the main process to show. The worker should exit without printing it."""
+        self._report({"error": str(error)})
+
+    def _report(self, report: dict[str, str]) -> None:
+        with suppress(BrokenPipeError):  # The main process has gone, and this one is about to follow.
+            os.write(self._report_fd, json.dumps(report).encode() + b"\n")
+
+
+def watch_owner() -> Owner:
+    """Make this process end when its stdin does, which happens however the main process dies.
+
+    Stdout is set aside for the report: whatever is printed there from now on goes to stderr.
+    """
+    owner = Owner(os.dup(_STDOUT))
+    os.dup2(_STDERR, _STDOUT)
+    threading.Thread(target=_exit_with_stdin, name="watch owner", daemon=True).start()
+    return owner
+
+
+def _exit_with_stdin() -> None:
+    # Reading sys.stdin would hold a lock that the interpreter needs when it shuts down.
+    while os.read(_STDIN, 4096):
+        pass
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(_GRACE_S)
+    os._exit(0)

@@ -1,0 +1,61 @@
+from dataclasses import replace
+
+import pytest
+
+from strata.errors import StrataError
+from strata.link.address import Address
+from strata.link.handshake import check_chain, check_worker, split_ranges
+from tests.stand_in_stage import MODEL
+
+
+def chain(*ranges):
+    return [(Address("pc", port), replace(MODEL, begin=a, end=b)) for port, (a, b) in enumerate(ranges, 1)]
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"architecture": "qwen35"}, "architecture qwen35 against llama"),
+        ({"num_layers": 7}, "layer count 7 against 6"),
+        ({"row_width": 9}, "row width 9 against 8"),
+        ({"model_fingerprint": "beef"}, "fingerprint beef against f00d.*same model file"),
+        ({"kv_type": "f32"}, "--kv f32.*--kv fp16"),
+        ({"max_context": 4095}, "--max-context 4095.*--max-context 4096"),
+        ({"num_slots": 3}, "--batch 3.*--batch 4"),
+        ({"end": 7}, r"\[0, 7\).*--stage-end"),
+        ({"kv_type": "f32", "num_slots": 3}, "--kv f32.*--batch 3"),
+    ],
+)
+def test_a_mismatch_is_named_with_both_values(changes, reason):
+    check_worker(replace(MODEL, model_name="copy", device="cuda:0", max_context=9000, num_slots=5, begin=2), MODEL)
+    with pytest.raises(StrataError, match=reason):
+        check_worker(replace(MODEL, **changes), MODEL)
+
+
+@pytest.mark.parametrize(
+    ("ranges", "reason"),
+    [
+        ([(0, 2), (3, 6)], r"gap at \[2, 3\).*--stage-begin 2"),
+        ([(0, 4), (3, 6)], r"overlap at \[3, 4\)"),
+        ([(0, 6), (0, 6)], r"overlap at \[0, 6\)"),
+        ([(0, 2), (4, 6), (2, 4)], "wrong order.*--remote-stage pc:1,pc:3,pc:2"),
+        ([(0, 2), (2, 5)], "pc:2.*stops short.*--stage-end 6"),
+    ],
+)
+def test_a_broken_chain_is_named(ranges, reason):
+    with pytest.raises(StrataError, match=reason):
+        check_chain(chain(*ranges))
+
+
+def test_leading_layers_may_go_unowned_unless_the_split_says_otherwise():
+    workers = chain((1, 3), (3, 6))
+    check_chain(workers)
+    check_chain(workers, split_ranges([1, 3], 2, 6))
+    with pytest.raises(StrataError, match=r"pc:1 has layers \[1, 3\).*--stage-begin 0 --stage-end 3"):
+        check_chain(workers, split_ranges([3], 2, 6))
+
+
+@pytest.mark.parametrize("split", [[1, 2, 3], [3, 3], [4, 2], [6], [0], [-1, 2]])
+def test_an_impossible_split_is_refused(split):
+    with pytest.raises(StrataError, match=f"--layer-split {split[0]}"):
+        split_ranges(split, 2, 6)

@@ -1,0 +1,90 @@
+import itertools
+import threading
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from strata.errors import StrataError
+from strata.link.batch import Span
+from strata.main.loopback import LoopbackWorkers
+from strata.main.pipeline import Pipeline
+from strata.main.remote import connect_stages
+from tests.stand_in_stage import MODEL, StandInStage, batch_of, chunk, hanging, running_worker
+
+
+@pytest.fixture(scope="module")
+def addresses():
+    with LoopbackWorkers("plain", [(1, 3), (3, 6)], module="tests.stand_in_stage") as workers:
+        yield workers.addresses()
+
+
+@pytest.fixture(params=["whole", "split", "workers"])
+def pipeline(request, addresses):
+    if request.param == "whole":
+        stages = [StandInStage()]
+    elif request.param == "split":
+        stages = [StandInStage(end=2), StandInStage(begin=2)]
+    else:
+        stages = [StandInStage(end=1), *connect_stages(addresses, MODEL)]
+    with closing(Pipeline(stages)) as pipeline:
+        yield pipeline
+
+
+def test_any_split_gives_the_rows_of_one_stage(pipeline):
+    whole = StandInStage()
+    chunks = [chunk(position, 5) for position in range(0, 100, 5)]
+    for batch, rows in zip(chunks, pipeline.stream(chunks), strict=True):
+        np.testing.assert_array_equal(rows, whole.run(batch))
+    window = batch_of(Span(2, 0, 3, 3, 0), Span(0, 100, 4, 1, 2))
+    np.testing.assert_array_equal(pipeline.run(window), whole.run(window))
+
+
+def test_an_abandoned_stream_reads_little_ahead_and_finishes_what_it_took(pipeline):
+    positions = itertools.count()
+    stream = pipeline.stream(chunk(position, 1) for position in positions)
+    next(stream)
+    stream.close()
+    num_taken = next(positions)
+    assert num_taken <= 5
+    whole = StandInStage()
+    expected = [whole.run(chunk(position, 1)) for position in range(num_taken + 1)]
+    np.testing.assert_array_equal(pipeline.run(chunk(num_taken, 1)), expected[-1])
+
+
+def test_an_error_reaches_the_caller_in_its_turn(pipeline):
+    stream = pipeline.stream([chunk(0, 2), chunk(7, 2), chunk(9, 2)])
+    assert len(next(stream)) == 1
+    with pytest.raises(StrataError, match="position 2, not 7"):
+        next(stream)
+    fresh = batch_of(Span(0, 0, 3, 3, 3, reset=True))
+    np.testing.assert_array_equal(pipeline.run(fresh), StandInStage().run(fresh))
+
+
+def test_successive_chunks_are_in_different_stages_at_once():
+    meeting = threading.Barrier(2, timeout=30)
+
+    class Meeting(StandInStage):
+        def run(self, batch):
+            if (self.info.begin, batch.spans[0].position) in ((0, 1), (3, 0)):
+                meeting.wait()
+            return super().run(batch)
+
+    stages = [Meeting(end=3), Meeting(begin=3)]
+    with closing(Pipeline(stages)) as pipeline:
+        assert len(list(pipeline.stream([chunk(0, 1), chunk(1, 1)]))) == 2
+    assert all(stage.closed for stage in stages)
+
+
+def test_closing_does_not_wait_for_a_worker():
+    def batches():
+        yield hanging(600)
+        assert worker.stdout.readline() == "hanging\n"
+        raise KeyboardInterrupt
+
+    with (
+        running_worker() as worker,
+        pytest.raises(KeyboardInterrupt),
+        closing(Pipeline(connect_stages([worker.address], MODEL))) as pipeline,
+    ):
+        list(pipeline.stream(batches()))

@@ -1,0 +1,189 @@
+import logging
+import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from strata.errors import StrataError
+from strata.link import messages
+from strata.link import stage_pb2 as pb
+from strata.link.address import Address, parse_address
+from strata.link.connection import Connection
+from strata.main.remote import connect_stages
+from strata.worker import daemon
+from tests.stand_in_stage import (
+    CRASH,
+    MODEL,
+    StandInStage,
+    chunk,
+    free_port,
+    hanging,
+    python_process,
+    running_worker,
+    suspend,
+    worker_process,
+)
+
+HELLO = messages.encode_hello(pb.Request, MODEL)
+
+
+@pytest.fixture(scope="module")
+def worker():
+    with running_worker() as process:
+        yield process
+
+
+def connect(address):
+    return closing(connect_stages([address], MODEL)[0])
+
+
+def assert_serves(address):
+    with connect(address) as stage:
+        np.testing.assert_array_equal(stage.run(chunk(0, 3)), StandInStage().run(chunk(0, 3)))
+
+
+def request(*spans, num_bytes=0):
+    return pb.Request(batch=pb.Batch(spans=spans), rows=bytes(num_bytes)).SerializeToString()
+
+
+MALFORMED = {
+    "not a Request": [b"\xff\xff\xff"],
+    "expected a hello, but got an empty": [b""],
+    "expected a hello, but got a batch": [request()],
+    "version 1 and the main process version 2": [pb.Request(hello=pb.Hello(protocol_version=2)).SerializeToString()],
+    "must describe a stage": [pb.Request(hello=pb.Hello(protocol_version=1)).SerializeToString()],
+    "--kv f32": [messages.encode_hello(pb.Request, replace(MODEL, kv_type="f32"))],
+    "4 bytes is not a Request": [HELLO, b"\x12\x7f\x00\x00"],
+    "expected a batch, but got a hello": [HELLO, HELLO],
+    "expected a batch, but got an empty": [HELLO, b""],
+    "stray rows": [HELLO, pb.Request(rows=b"1234").SerializeToString()],
+    "32 bytes, but 31": [HELLO, request(pb.Span(num_rows=1), num_bytes=31)],
+    "32 bytes, but 33": [HELLO, request(pb.Span(num_rows=1), num_bytes=33)],
+    "4294967295 tokens": [HELLO, request(pb.Span(num_rows=2**32 - 1))],
+    "5 returned": [HELLO, request(pb.Span(num_returned=5))],
+    "slot 4 does not exist": [HELLO, request(pb.Span(slot=4))],
+    "appears twice": [HELLO, request(pb.Span(), pb.Span())],
+    "1000 spans": [HELLO, request(*[pb.Span()] * 1000)],
+}
+
+
+@pytest.mark.parametrize("reason", MALFORMED)
+def test_a_malformed_message_is_refused_and_the_worker_lives_on(worker, reason):
+    with closing(Connection(parse_address(worker.address), 20)) as connection:
+        connection.send(MALFORMED[reason])
+        replies = iter(lambda: pb.Reply.FromString(connection.receive(30)), None)
+        assert reason in next(reply for reply in replies if reply.HasField("refusal")).refusal.reason
+        assert_serves(worker.address)
+
+
+def test_an_oversized_message_ends_only_its_stream(worker):
+    with closing(Connection(parse_address(worker.address), 20)) as connection:
+        connection.send([bytes(5 << 20)])
+        with pytest.raises(StrataError, match="larger than max"):
+            connection.receive(30)
+    assert_serves(worker.address)
+
+
+def test_a_failing_stage_is_reported(worker):
+    batch = chunk(0, 1)
+    batch.rows[0, 0] = CRASH
+    with connect(worker.address) as stage, pytest.raises(StrataError, match="the device fell over"):
+        stage.run(batch)
+    assert_serves(worker.address)
+
+
+def test_a_second_main_process_is_refused_and_the_first_goes_on(worker):
+    with connect(worker.address) as stage:
+        stage.run(chunk(0, 2))
+        with pytest.raises(StrataError, match=r"already serves the main process at 127\.0\.0\.1:\d+"):
+            connect(worker.address)
+        assert len(stage.run(chunk(2, 1))) == 1
+
+
+def test_the_next_main_process_gets_in_at_once_with_empty_slots(worker):
+    for _ in range(30):
+        assert_serves(worker.address)
+
+
+def test_the_next_main_process_waits_out_an_abandoned_batch(worker):
+    with connect(worker.address) as stage:
+        stage.send(hanging(1.5))
+        stage.send(chunk(1, 1))
+        assert worker.stdout.readline() == "hanging\n"
+    assert_serves(worker.address)
+
+
+def test_a_vanished_main_process_frees_the_worker():
+    hold = (
+        "import sys; from strata.main.remote import connect_stages; from tests.stand_in_stage import MODEL;"
+        "stages = connect_stages(sys.argv[1:], MODEL); print(flush=True); input()"
+    )
+    with running_worker("--silence", 1) as worker, python_process("-c", hold, worker.address) as main:
+        assert main.stdout.readline() == "\n"
+        suspend(main)
+        for _ in range(30):
+            try:
+                return assert_serves(worker.address)
+            except StrataError as error:
+                assert "already serves" in str(error)
+        pytest.fail("the worker was never freed")
+
+
+@pytest.mark.parametrize("model", ["gated", "gated-broken"])
+def test_a_main_process_waits_for_the_load(model, caplog):
+    port = free_port()
+    caplog.set_level(logging.INFO)
+    with ThreadPoolExecutor() as pool, worker_process("--port", port, model=model) as worker:
+        assert worker.stdout.readline() == "loading\n"
+        served = pool.submit(assert_serves, f"127.0.0.1:{port}")
+        while "it is loading" not in caplog.text:
+            with pytest.raises(TimeoutError):
+                served.result(0.02)
+        print(file=worker.stdin, flush=True)
+        if model == "gated":
+            served.result()
+        else:
+            assert "gated-broken is not a model" in str(served.exception())
+
+
+def test_a_taken_port_fails_before_the_load_with_one_message(worker):
+    port = parse_address(worker.address).port
+    with worker_process("--port", port, model="gated") as second:
+        output, errors = second.communicate(timeout=60)
+    assert (second.returncode, output, errors.count("\n")) == (2, "", 1)
+    assert f"port {port} on 127.0.0.1 is already in use" in errors
+
+
+@pytest.mark.parametrize(("host", "port", "reason"), [("127.0.0.1", 65536, "--port 65536"), ("a..b", 0, "--host")])
+def test_a_bad_place_to_listen_is_named(host, port, reason):
+    with pytest.raises(StrataError, match=reason):
+        daemon.serve(StandInStage, host, port, print)
+
+
+@pytest.mark.parametrize(("host", "warned"), [("127.0.0.1", False), ("::1", False), ("0.0.0.0", True)])
+def test_listening_beyond_loopback_is_warned_of(host, warned, caplog, monkeypatch):
+    class Unbound:
+        def add_insecure_port(self, address):
+            return 1
+
+    monkeypatch.setattr(socket, "create_server", lambda *arguments, **options: socket.socket())
+    daemon._listen(Unbound(), Address(host, 0))
+    assert ("no authentication" in caplog.text) == warned
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_stops_a_serving_worker_quietly(number):
+    with running_worker() as worker, connect(worker.address):
+        worker.send_signal(number)
+        assert (worker.wait(60), worker.stderr.read()) == (0, "")
+
+
+def test_a_signal_cuts_the_load_short():
+    with worker_process(model="gated") as worker:
+        assert worker.stdout.readline() == "loading\n"
+        worker.terminate()
+        assert (worker.wait(60), worker.stderr.read()) == (0, "")

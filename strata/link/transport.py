@@ -1,6 +1,11 @@
 """The gRPC settings of the stage link, which its two ends must agree on."""
 
+import os
+
 from strata.link import stage_pb2 as pb
+
+# gRPC would log a lost peer on stderr, beside our own message. It reads this when its first channel or server is made.
+os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 
 _SERVICE = pb.DESCRIPTOR.services_by_name["Worker"]
 SERVICE_NAME = _SERVICE.full_name

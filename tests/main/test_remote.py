@@ -3,6 +3,7 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
+from subprocess import Popen
 
 import grpc
 import numpy as np
@@ -122,7 +123,7 @@ def test_another_grpc_service():
         server.stop(None)
 
 
-@pytest.mark.parametrize("fault", [lambda worker: worker.kill(), suspend], ids=["killed", "suspended"])
+@pytest.mark.parametrize("fault", [Popen.kill, Popen.terminate, suspend])
 def test_a_worker_that_is_lost_in_a_batch(fault, capfd):
     with running_worker() as worker, connect(worker.address, silence_s=2) as stage:
         stage.send(hanging(600))

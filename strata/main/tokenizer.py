@@ -13,6 +13,7 @@ from strata.main.vocabulary import USE_IDS, ByteLevelVocabulary, SentencePieceVo
 
 # A file often names only one of the tokens with which its model ends a reply.
 _END_OF_REPLY = ("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|end|>", "</s>")
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 class TextStream:
@@ -95,6 +96,8 @@ class Tokenizer:
 
     def encode_guarded(self, text: str, guarded: Container[int]) -> list[int]:
         """Encode `text` so that no control token begins at one of the offsets in `guarded`."""
+        if surrogate := _SURROGATE.search(text):
+            raise StrataError(f"the text holds {surrogate[0]!a}, which is not a character; give it as valid UTF-8")
         ids: list[int] = []
         plain_start = search_start = 0
         while match := self._added_pattern.search(text, search_start):
@@ -109,10 +112,6 @@ class Tokenizer:
     def _encode_plain(self, text: str) -> list[int]:
         try:
             return self._vocabulary.encode(text) if text else []
-        except UnicodeEncodeError as error:
-            raise StrataError(
-                f"the text holds {error.object[error.start]!a}, which is no character; use UTF-8"
-            ) from None
         except ValueError as error:
             raise StrataError(f"the model's vocabulary is damaged ({error}); {USE_IDS}") from None
 

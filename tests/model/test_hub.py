@@ -1,0 +1,207 @@
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+
+from strata.errors import StrataError
+from strata.model.gguf_reader import open_gguf
+from strata.model.hub import locate_folder, locate_model
+from strata.model.hub_names import choose_gguf
+from tests.gguf_bytes import gguf_file, shard
+from tests.tiny_checkpoint import write_checkpoint
+
+COMMIT = "c" * 40
+GGUF_FILES = {
+    "m-Q8_0.gguf": gguf_file(),
+    "m-BF16.gguf": gguf_file(),
+    "Q4_K_M/m-Q4_K_M-00001-of-00002.gguf": shard(0, 2, ["a"], 2),
+    "Q4_K_M/m-Q4_K_M-00002-of-00002.gguf": shard(1, 2, ["b"], 2),
+    "mmproj-F16.gguf": gguf_file(),
+    "mtp-m-Q8_0.gguf": gguf_file(),
+}
+# The hub client reads its settings when it is imported, so each use of it gets a process.
+LOCATE = """
+import json, sys
+from strata.errors import StrataError
+from strata.model import hub
+
+def attempt(name):
+    try:
+        return str(getattr(hub, sys.argv[1])(name))
+    except StrataError as error:
+        return f"refused: {error}"
+
+print(json.dumps([[attempt(name) for name in sys.argv[2:]], "huggingface_hub" in sys.modules]))
+"""
+
+
+class HubHandler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.requests.append(self.path)
+        parts = self.path.partition("?")[0].removeprefix("/api/models").strip("/").split("/", 4)
+        repo = "/".join(parts[:2])
+        files = self.server.repos.get(repo)
+        if files is None:
+            self.reply(404, b"", {"X-Error-Code": "RepoNotFound"})
+        elif len(parts) == 2:
+            listing = {"id": repo, "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
+            self.reply(200, json.dumps(listing).encode(), {})
+        elif repo == "owner/gated":
+            self.reply(403, b"", {"X-Error-Code": "GatedRepo"})
+        else:
+            content = files[parts[4]]
+            self.reply(200, content, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha256(content).hexdigest()})
+
+    do_HEAD = do_GET
+
+    def reply(self, status, content, headers):
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": len(content)}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(content)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture(autouse=True)
+def hub(tmp_path, monkeypatch):
+    """A mock hub on loopback, and empty caches."""
+    server = ThreadingHTTPServer(("127.0.0.1", 0), HubHandler)
+    server.repos, server.requests = {"owner/quants": GGUF_FILES}, []
+    threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+    for name in [name for name in os.environ if name.startswith("HF_") or name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
+    monkeypatch.setenv("STRATA_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).resolve().parents[2]))
+    monkeypatch.chdir(tmp_path)
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+def start_locating(*names, function="locate_model"):
+    return subprocess.Popen([sys.executable, "-c", LOCATE, function, *names], stdout=subprocess.PIPE)
+
+
+def outcome(process):
+    """What each name gave, and whether the hub client was imported."""
+    return json.loads(process.communicate(timeout=120)[0])
+
+
+def publish_checkpoint(hub, repo, folder, **settings):
+    write_checkpoint(folder, **settings)
+    hub.repos[repo] = {path.name: path.read_bytes() for path in folder.iterdir()} | {"training.bin": b"large"}
+
+
+def test_a_local_file_is_used_as_it_is(tmp_path):
+    (tmp_path / "blob").write_bytes(gguf_file())
+    (tmp_path / "m.gguf").symlink_to("blob")
+    assert locate_model("m.gguf") == locate_model(".") == tmp_path / "m.gguf"
+    with pytest.raises(StrataError, match="names a file"):
+        locate_folder("m.gguf")
+
+
+def test_a_mistyped_path_never_reaches_the_hub(hub, tmp_path):
+    (tmp_path / "here").mkdir()
+    names = ["", "foo", "foo.gguf", "models/foo.gguf", "./a/b", "/a/b", "~/a/b", "a/b/c", "here/b", "here/b/c.gguf"]
+    results, imported = outcome(start_locating(*names))
+    assert all("does not exist" in result for result in results)
+    assert not imported and not hub.requests
+
+
+def test_a_folder_is_converted_once_and_again_when_it_changes(tmp_path):
+    write_checkpoint(tmp_path / "tiny")
+    first = locate_model("tiny")
+    written = first.stat()
+    assert open_gguf(first).tensors["output.weight"].type.name == "Q8_0"
+    assert locate_model(str(tmp_path / "tiny")).stat().st_mtime_ns == written.st_mtime_ns
+    content = first.read_bytes()
+    write_checkpoint(tmp_path / "tiny", seed=1)
+    assert locate_model("tiny").read_bytes() != content
+    assert len(list((tmp_path / "cache").rglob("*.gguf"))) == 1
+
+
+def test_racing_processes_get_one_whole_file(tmp_path):
+    weights = write_checkpoint(tmp_path / "tiny")
+    (path,) = {outcome(process)[0][0] for process in [start_locating("tiny") for _ in range(3)]}
+    assert len(open_gguf(Path(path)).tensors) == len(weights)
+
+
+def test_an_unwritable_cache_is_named(tmp_path):
+    write_checkpoint(tmp_path / "tiny")
+    (tmp_path / "cache").touch()
+    with pytest.raises(StrataError, match="set STRATA_CACHE"):
+        locate_model("tiny")
+
+
+def test_names_are_fetched_once(hub, tmp_path):
+    publish_checkpoint(hub, "owner/tiny", tmp_path / "source", num_files=2)
+    hub.repos["owner/single"] = {name: GGUF_FILES[name] for name in GGUF_FILES if "Q8_0" in name or "mmproj" in name}
+    expected = {
+        "owner/tiny": "tiny-Q8_0.gguf",
+        "owner/single": "m-Q8_0.gguf",
+        "owner/quants:q4_k_m": "m-Q4_K_M-00001-of-00002.gguf",
+        "owner/quants/Q4_K_M/m-Q4_K_M-00002-of-00002.gguf": "m-Q4_K_M-00001-of-00002.gguf",
+        "owner/quants/mtp-m-Q8_0.gguf": "mtp-m-Q8_0.gguf",
+    }
+    paths, _ = outcome(start_locating(*expected))
+    assert [Path(path).name for path in paths] == list(expected.values())
+    assert [len(open_gguf(Path(path)).tensors) for path in paths] == [21, 0, 2, 2, 0]
+    assert not [path for path in hub.requests if path.endswith(("training.bin", "F16.gguf"))]
+
+    hub.requests.clear()
+    assert outcome(start_locating(*expected)) == [paths, False]
+    assert (locate_folder("owner/tiny") / "model-1.safetensors").exists()
+    assert not hub.requests
+
+
+def test_a_deleted_shard_is_fetched_again():
+    (first,), _ = outcome(start_locating("owner/quants:Q4_K_M"))
+    Path(first.replace("00001-of", "00002-of")).resolve().unlink()
+    assert outcome(start_locating("owner/quants:Q4_K_M"))[0] == [first]
+    assert list(open_gguf(Path(first)).tensors) == ["a", "b"]
+
+
+def test_offline_only_what_is_in_the_hub_cache_is_found(monkeypatch):
+    fetched, _ = outcome(start_locating("owner/quants/m-Q8_0.gguf"))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    (found, other), _ = outcome(start_locating("owner/quants:Q8_0", "owner/other"))
+    assert [found] == fetched
+    assert "the hub did not give it" in other
+
+
+def test_refusals_come_before_any_weights(hub, tmp_path):
+    publish_checkpoint(hub, "owner/bert", tmp_path / "source", model_type="bert")
+    hub.repos |= {"owner/empty": {"README.md": b""}, "owner/gated": {"gated.gguf": b""}}
+    causes = {
+        "owner/quants": "3 models to choose from; name one:\n  owner/quants/Q4_K_M/m-Q4_K_M-00001-of-00002.gguf\n",
+        "owner/quants:Q2_K": "no GGUF file for 'Q2_K'",
+        "owner/quants/x.gguf": "no GGUF file for 'x.gguf'",
+        "owner/absent": "neither a local path nor a model",
+        "owner/empty": "neither a GGUF model nor",
+        "owner/gated": "set HF_TOKEN",
+        "owner/bert": "model type 'bert'",
+    }
+    for result, cause in zip(outcome(start_locating(*causes))[0], causes.values(), strict=True):
+        assert cause in result
+    assert "with safetensors" in outcome(start_locating("owner/quants:Q8_0", function="locate_folder"))[0][0]
+    assert not [path for path in hub.requests if path.endswith((".safetensors", "Q8_0.gguf"))]
+
+
+def test_a_tag_matches_a_whole_quantization_name():
+    files = ["m-F16.gguf", "m-BF16.gguf", "m.Q4_K.gguf", "m.Q4_K_M.gguf", "m-IQ4_XS-00001-of-00002.gguf"]
+    assert choose_gguf("o/r", files, "F16") == ["m-F16.gguf"]
+    assert choose_gguf("o/r", files, "Q4_K") == ["m.Q4_K.gguf"]
+    with pytest.raises(StrataError, match="lacks the shard m-IQ4_XS-00002"):
+        choose_gguf("o/r", files, "IQ4_XS")

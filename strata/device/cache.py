@@ -1,0 +1,98 @@
+"""Compiled kernels on disk, keyed by source, specialisation and target. The cache may be deleted at any time."""
+
+import hashlib
+import importlib.util
+import json
+import logging
+import subprocess
+import sys
+from collections import deque
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from filelock import FileLock
+from tqdm import tqdm
+
+from strata import host
+from strata.device.plan import Kernel
+from strata.device.target import Target
+from strata.errors import StrataError
+from strata.folders import cache_folder
+from strata.progress import progress_bar
+
+log = logging.getLogger(__name__)
+
+# A compiler takes seconds and hundreds of megabytes to start, so each should have several kernels to build.
+_MAX_COMPILERS, _KERNELS_PER_COMPILER = 8, 3
+
+
+def kernel_path(target: Target, kernel: Kernel) -> Path:
+    """Where the compiled kernel is, or will be."""
+    key = hashlib.sha256(f"{_source_digest()} {kernel}".encode()).hexdigest()[:20]
+    return cache_folder("kernels") / target.name / f"{kernel.name}-{key}{target.suffix}"
+
+
+def compile_kernels(target: Target, kernels: Iterable[Kernel]) -> int:
+    """Compile those of `kernels` that the cache lacks, and return how many that was."""
+    wanted = list(kernels)
+    if not _missing(target, wanted):
+        return 0
+    if importlib.util.find_spec("numba_dpex") is None:
+        raise StrataError(
+            f"{cache_folder('kernels')} lacks {_missing(target, wanted)[0]} for {target.name}, and numba-dpex is not "
+            f"installed here. Run `strata compile MODEL --target {target.name}` where it is, and copy that folder."
+        )
+    folder = kernel_path(target, wanted[0]).parent
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        # Processes that start together want the same kernels: one builds them with every core, and the others wait.
+        lock = FileLock(folder / "lock").acquire()
+    except OSError as error:
+        raise StrataError(f"Cannot write to {folder}: {error.strerror}. Set STRATA_CACHE to another folder.") from None
+    with lock:
+        missing = _missing(target, wanted)
+        if missing:
+            _compile_in_parallel(target, missing)
+    return len(missing)
+
+
+def _missing(target: Target, kernels: list[Kernel]) -> list[Kernel]:
+    return [kernel for kernel in kernels if not kernel_path(target, kernel).exists()]
+
+
+@cache
+def _source_digest() -> str:
+    package = Path(__file__).parents[1]
+    sources = sorted([*(package / "kernels").rglob("*.py"), *(package / "device" / "compiler").glob("*.py")])
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+
+
+def _compile_in_parallel(target: Target, kernels: list[Kernel]) -> None:
+    log.info("compiling %d kernels for %s; later runs reuse them", len(kernels), target.name)
+    queue = deque(kernels)
+    count = min(host.num_cores(), _MAX_COMPILERS, -(-len(kernels) // _KERNELS_PER_COMPILER))
+    with progress_bar("compile", len(kernels), "kernel") as bar, ThreadPoolExecutor(count) as pool:
+        try:
+            for job in [pool.submit(_feed_compiler, target, queue, bar) for _ in range(count)]:
+                job.result()
+        finally:
+            queue.clear()
+
+
+def _feed_compiler(target: Target, queue: deque[Kernel], bar: tqdm) -> None:
+    """Start one compiler and hand it kernels until none is left."""
+    command = [sys.executable, "-P", "-W", "ignore", "-m", "strata.device.compiler"]
+    environment = {**host.compiler_environment(), "STRATA_COMPILER_TARGET": target.name}
+    pipe = subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=environment) as child, suppress(IndexError):
+        assert child.stdin and child.stdout
+        while True:
+            kernel = queue.popleft()
+            request = [kernel.name, dict(kernel.options), str(kernel_path(target, kernel))]
+            print(json.dumps(request), file=child.stdin, flush=True)
+            if not child.stdout.readline():
+                raise RuntimeError(f"the compiler failed on {kernel} for {target.name}")
+            bar.update()

@@ -1,0 +1,71 @@
+"""From a `--device` name to an open device. A runtime is imported only if the choice needs it."""
+
+import importlib.util
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+from strata import host
+from strata.device.device import Device
+from strata.device.target import TARGETS, cpu_targets
+from strata.errors import StrataError
+
+# Below this an Intel GPU is a small integrated one, no faster than the processor beside it.
+_MIN_COMPUTE_UNITS = 96
+
+
+class Choice(NamedTuple):
+    """A device that can be opened. `rank` orders those of one maker; with 0 it is never the default."""
+
+    name: str
+    description: str
+    rank: int
+    open: Callable[[str], Device]
+
+
+def open_device(name: str = "auto") -> Device:
+    """The device called `name`; for "auto", the largest NVIDIA card, else the largest Intel GPU, else the CPU."""
+    found: list[Choice] = []
+    for find in (_nvidia_cards, _intel_gpus, _cpu_forms):
+        choices = list(find())
+        found += choices
+        wanted = [choice for choice in choices if choice.name == name or (name == "auto" and choice.rank)]
+        if wanted:
+            best = max(wanted, key=lambda choice: choice.rank)
+            return best.open(f"{best.name} ({best.description})")
+    listing = ", ".join(f"{choice.name} ({choice.description})" for choice in found)
+    raise StrataError(f"There is no device {name!r}. " + (f"Use one of {listing}." if found else "Install a driver."))
+
+
+def _nvidia_cards() -> Iterator[Choice]:
+    if host.has_nvidia_driver():
+        from strata.device.cuda import CudaDevice, find_cards
+
+        for index, (description, num_bytes) in enumerate(find_cards()):
+            yield Choice(f"cuda:{index}", description, num_bytes, partial(CudaDevice, index=index))
+
+
+def _intel_gpus() -> Iterator[Choice]:
+    if importlib.util.find_spec("dpctl"):
+        from strata.device.sycl import SyclDevice, find_devices
+
+        for backend in ("level_zero", "opencl"):
+            gpus = [gpu for gpu in find_devices(backend, "gpu") if "Intel" in gpu.vendor]
+            for index, gpu in enumerate(gpus):
+                rank = gpu.max_compute_units if gpu.max_compute_units >= _MIN_COMPUTE_UNITS else 0
+                opener = partial(SyclDevice, device=gpu, target=TARGETS["intel-gpu"])
+                yield Choice(f"{backend}:{index}", gpu.name, rank, opener)
+
+
+def _cpu_forms() -> Iterator[Choice]:
+    """`cpu` runs the fastest form that the processor can, and `cpu:FORM` a particular one."""
+    if importlib.util.find_spec("dpctl"):
+        from strata.device.sycl import SyclDevice, find_devices
+
+        for cpu in find_devices("opencl", "cpu")[:1]:
+            targets = cpu_targets()
+            forms = [target.name.removeprefix("cpu-").removesuffix("-on-cpu") for target in targets]
+            description = f"{host.cpu_name()}, {cpu.max_compute_units} cores"
+            yield Choice("cpu", f"{description}, {forms[0]}", 1, partial(SyclDevice, device=cpu, target=targets[0]))
+            for form, target in zip(forms, targets, strict=True):
+                yield Choice(f"cpu:{form}", description, 0, partial(SyclDevice, device=cpu, target=target))

@@ -1,0 +1,68 @@
+"""From a numba-dpex kernel to optimised LLVM. Every use of numba-dpex's internals is in this module."""
+
+import importlib
+import re
+import typing
+from typing import Any
+
+import llvmlite.binding as llvm
+from numba import types
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import cpu_target
+from numba.core.target_extension import target_override
+from numba_dpex.core import config
+
+from strata.device.plan import Kernel
+from strata.kernels.lanes.control import OPAQUE
+
+# Unroll every loop of constant length completely, and no other loop at all.
+for _option in ("threshold=1000000", "runtime=false", "allow-partial=false", "allow-peeling=false"):
+    llvm.set_option("strata", f"-unroll-{_option}")
+# `optimised` does the work once, on the whole kernel.
+config.DPEX_OPT = 0
+# This registers the lowering of `range`.
+cpu_target.target_context.refresh()
+
+
+def lowered(kernel: Kernel, entry: str) -> str:
+    """The kernel as unoptimised LLVM text for the SPIR target, with `entry` as its name."""
+    module_name, _, maker = kernel.name.rpartition(".")
+    dispatcher = getattr(importlib.import_module(f"strata.kernels.{module_name}"), maker)(**dict(kernel.options))
+    hints = typing.get_type_hints(dispatcher.py_func, include_extras=True)
+    arguments = tuple(hint.__metadata__[0] for name, hint in hints.items() if name != "return")
+
+    # The public way in demands arrays on a live queue and ends in SPIR-V. Plain pointers need neither, and a launch
+    # then passes one argument for each where an array passes five.
+    with global_compiler_lock, target_override("spirv"):
+        result = dispatcher._compiler._compile_core(arguments, types.void)
+        body = result.library.get_function(result.fndesc.llvm_func_name)
+        name = result.target_context.prepare_spir_kernel(body, result.fndesc.argtypes).name
+        result.library.finalize()
+
+    text = str(result.library.final_module).replace(name, entry)
+    text = re.sub(r"^@_ZN08NumbaEnv.*\n", "", text, flags=re.M)
+    # No launch passes memory twice that it also writes.
+    return re.sub(
+        r"define spir_kernel .*", lambda line: line[0].replace("addrspace(1)*", "addrspace(1)* noalias"), text
+    )
+
+
+def optimised(text: str, entry: str, machine: Any = None) -> str:
+    """One function, with everything inlined and constant loops unrolled. `machine` is an LLVM target machine."""
+    module = llvm.parse_assembly(text)
+    for function in module.functions:
+        if not function.is_declaration and function.name != entry:
+            function.linkage = "internal"
+    options = llvm.PassManagerBuilder()
+    options.opt_level, options.inlining_threshold = 2, 1_000_000
+    options.loop_vectorize = options.slp_vectorize = False
+    passes = llvm.ModulePassManager()
+    if machine is not None:
+        machine.add_analysis_passes(passes)
+    options.populate(passes)
+    # Arrays become registers only in the round after the one that made their indexes constant.
+    for _ in range(2):
+        passes.run(module)
+
+    text = re.sub(rf"(?:tail )?call spir_func i32 @{OPAQUE}\(i32 ([^)]+)\).*", r"add i32 \1, 0", str(module))
+    return re.sub(rf"^.*@({OPAQUE}|llvm\.(assume|lifetime|experimental\.noalias)).*\n", "", text, flags=re.M)

@@ -1,0 +1,113 @@
+"""An NVIDIA card, through the driver alone: it compiles our PTX and replays a plan as a graph."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver
+
+from strata.device.cache import kernel_path
+from strata.device.device import Device
+from strata.device.plan import Buffer, Kernel, Launch, Place, argument_words
+from strata.device.target import TARGETS
+from strata.errors import StrataError
+from strata.kernels.sizes import LANES
+
+
+def _checked(result: tuple[Any, ...]) -> Any:
+    """What a driver call returned beside its status: nothing, one value, or a list of them."""
+    status, *values = result
+    if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        raise StrataError("The NVIDIA card ran out of memory. Raise --vram-reserve-mib, or give it fewer layers.")
+    if status != driver.CUresult.CUDA_SUCCESS:
+        raise RuntimeError(f"the NVIDIA driver reported {status.name}")
+    return values[0] if len(values) == 1 else values
+
+
+def find_cards() -> list[tuple[str, int]]:
+    """The name and memory in bytes of each card; none if the driver cannot start."""
+    if driver.cuInit(0)[0] != driver.CUresult.CUDA_SUCCESS:
+        return []
+    cards = [_checked(driver.cuDeviceGet(index)) for index in range(_checked(driver.cuDeviceGetCount()))]
+    names = [_checked(driver.cuDeviceGetName(256, card)).partition(b"\0")[0].decode() for card in cards]
+    return [(name, _checked(driver.cuDeviceTotalMem(card))) for name, card in zip(names, cards, strict=True)]
+
+
+class CudaDevice(Device):
+    """Every method first makes the context current, because any thread may be the one that calls."""
+
+    def __init__(self, name: str, index: int) -> None:
+        self.name, self.target = name, TARGETS["nvidia"]
+        self._owned = ExitStack()
+        card = _checked(driver.cuDeviceGet(index))
+        self.max_buffer_bytes = _checked(driver.cuDeviceTotalMem(card))
+        self._context = _checked(driver.cuDevicePrimaryCtxRetain(card))
+        self._enter()
+        self._stream = self._own(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING), "cuStreamDestroy")
+        self._functions: dict[Kernel, Any] = {}
+
+    def free_bytes(self) -> int:
+        self._enter()
+        return _checked(driver.cuMemGetInfo())[0]
+
+    def write(self, place: Buffer | Place, array: np.ndarray) -> None:
+        assert array.flags.c_contiguous
+        self._enter()
+        # The driver stages pageable memory before it returns.
+        _checked(driver.cuMemcpyHtoDAsync(place.address, array.ctypes.data, array.nbytes, self._stream))
+
+    def read(self, place: Buffer | Place, array: np.ndarray) -> np.ndarray:
+        assert array.flags.c_contiguous
+        self._enter()
+        if array.nbytes:
+            _checked(driver.cuMemcpyDtoHAsync(array.ctypes.data, place.address, array.nbytes, self._stream))
+        _checked(driver.cuStreamSynchronize(self._stream))
+        return array
+
+    def copy(self, destination: Buffer, source: Buffer) -> None:
+        self._enter()
+        _checked(driver.cuMemcpyDtoDAsync(destination.address, source.address, source.num_bytes, self._stream))
+
+    def prepare(self, launches: Sequence[Launch]) -> Callable[[], None]:
+        self._enter()
+        functions = [self._function(launch.kernel) for launch in launches]
+        mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+        _checked(driver.cuStreamBeginCapture(self._stream, mode))
+        for function, launch in zip(functions, launches, strict=True):
+            words = argument_words(launch)
+            addresses = words.ctypes.data + 8 * np.arange(len(words), dtype=np.uint64)
+            shape = launch.num_groups, 1, 1, launch.num_teams * LANES, 1, 1
+            _checked(driver.cuLaunchKernel(function, *shape, 0, self._stream, addresses.ctypes.data, 0))
+        graph = self._own(driver.cuStreamEndCapture(self._stream), "cuGraphDestroy")
+        executable = self._own(driver.cuGraphInstantiate(graph, 0), "cuGraphExecDestroy")
+
+        def replay() -> None:
+            self._enter()
+            _checked(driver.cuGraphLaunch(executable, self._stream))
+
+        return replay
+
+    def close(self) -> None:
+        self._enter()
+        self._owned.close()
+
+    def _allocate(self, num_bytes: int) -> int:
+        self._enter()
+        return int(self._own(driver.cuMemAlloc(num_bytes), "cuMemFree"))
+
+    def _enter(self) -> None:
+        _checked(driver.cuCtxSetCurrent(self._context))
+
+    def _own(self, result: tuple[Any, ...], release: str) -> Any:
+        """The handle that a driver call made, to be given to the driver's `release` on closing."""
+        handle = _checked(result)
+        self._owned.callback(getattr(driver, release), handle)
+        return handle
+
+    def _function(self, kernel: Kernel) -> Any:
+        if kernel not in self._functions:
+            ptx = np.frombuffer(kernel_path(self.target, kernel).read_bytes() + b"\0", np.uint8)
+            module = self._own(driver.cuModuleLoadData(ptx.ctypes.data), "cuModuleUnload")
+            self._functions[kernel] = _checked(driver.cuModuleGetFunction(module, kernel.entry.encode()))
+        return self._functions[kernel]

@@ -1,0 +1,100 @@
+"""What SYCL and CUDA devices have in common: memory, and plans that are prepared once and replayed."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+
+from strata.device.plan import Buffer, Launch, Place
+from strata.device.target import Target
+from strata.errors import StrataError
+from strata.progress import progress_bar
+
+# Buffers are carved from arenas, which keeps allocations few.
+_ARENA_BYTES = 1 << 30
+_ALIGNMENT_BYTES = 256
+_MIB = 1 << 20
+
+
+class Device(ABC):
+    """One device with one in-order queue, used by one thread at a time."""
+
+    name: str
+    target: Target
+    max_buffer_bytes: int
+
+    @abstractmethod
+    def free_bytes(self) -> int:
+        """How much can still be allocated."""
+
+    @abstractmethod
+    def write(self, place: Buffer | Place, array: np.ndarray) -> None:
+        """Copy a contiguous array to the device. The array may be changed as soon as this returns."""
+
+    @abstractmethod
+    def read(self, place: Buffer | Place, array: np.ndarray) -> np.ndarray:
+        """Wait for all earlier work, then fill the contiguous `array` from the device and return it."""
+
+    @abstractmethod
+    def prepare(self, launches: Sequence[Launch]) -> Callable[[], None]:
+        """A function that queues the launches, whose kernels must be compiled and whose buffers allocated."""
+
+    @abstractmethod
+    def copy(self, destination: Buffer, source: Buffer) -> None:
+        """Queue a copy of a whole buffer."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Free all memory. Buffers and prepared plans are then useless."""
+
+    @abstractmethod
+    def _allocate(self, num_bytes: int) -> int:
+        """The address of new memory, which lives until `close`."""
+
+    def check_room(self, buffers: Sequence[Buffer], reserve_mib: int) -> None:
+        """Refuse what would not fit. Some drivers spill to host memory instead, and may hang the machine."""
+        needed, free = sum(map(_room, buffers)), self.free_bytes()
+        if needed > free - reserve_mib * _MIB:
+            raise StrataError(
+                f"{self.name} has {free // _MIB:,} MiB free, less {reserve_mib:,} MiB in reserve, but "
+                f"{-(-needed // _MIB):,} MiB are needed. Give it fewer layers, or lower --max-context or --prefill."
+            )
+        largest = max(map(_room, buffers))
+        if largest > self.max_buffer_bytes:
+            raise StrataError(
+                f"One buffer needs {largest // _MIB:,} MiB, and {self.name} takes at most "
+                f"{self.max_buffer_bytes // _MIB:,} MiB at once. Lower --max-context, --batch or --prefill."
+            )
+
+    def load(self, buffers: Iterable[Buffer]) -> None:
+        """Allocate the buffers that are not yet, and stream their contents in."""
+        new = [buffer for buffer in buffers if not buffer.address]
+        for arena in _arenas(new, min(_ARENA_BYTES, self.max_buffer_bytes)):
+            address = self._allocate(sum(map(_room, arena)))
+            for buffer in arena:
+                buffer.address = address
+                address += _room(buffer)
+        with progress_bar("load", sum(buffer.num_bytes for buffer in new if buffer.contents), "B") as bar:
+            for buffer in new:
+                offset = 0
+                for piece in buffer.contents() if buffer.contents else ():
+                    assert offset + piece.nbytes <= buffer.num_bytes
+                    self.write(buffer.at(offset), piece)
+                    offset += piece.nbytes
+                    bar.update(piece.nbytes)
+
+
+def _room(buffer: Buffer) -> int:
+    return -(-buffer.num_bytes // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
+
+
+def _arenas(buffers: list[Buffer], limit_bytes: int) -> list[list[Buffer]]:
+    arenas: list[list[Buffer]] = []
+    used = 0
+    for buffer in buffers:
+        if not arenas or used + _room(buffer) > limit_bytes:
+            arenas.append([])
+            used = 0
+        arenas[-1].append(buffer)
+        used += _room(buffer)
+    return arenas

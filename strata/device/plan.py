@@ -1,0 +1,92 @@
+"""A plan is a fixed list of launches over buffers. It can be described, sized and compiled with no device at hand."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """`name` is a function of `strata.kernels`, such as "matrix.product", which makes the kernel from `options`."""
+
+    name: str
+    options: tuple[tuple[str, int | str], ...]
+
+    @classmethod
+    def of(cls, name: str, **options: int | str) -> "Kernel":
+        return cls(name, tuple(options.items()))
+
+    @property
+    def entry(self) -> str:
+        """The compiled function's name."""
+        return "strata_" + self.name.replace(".", "_")
+
+    def __str__(self) -> str:
+        return f"{self.name}({', '.join(f'{key}={value}' for key, value in self.options)})"
+
+
+@dataclass(eq=False)
+class Buffer:
+    """Device memory. `contents` yields its first bytes piece by piece, and `address` is set on allocation."""
+
+    num_bytes: int
+    contents: Callable[[], Iterable[np.ndarray]] | None = None
+    address: int = 0
+
+    @classmethod
+    def holding(cls, array: np.ndarray) -> "Buffer":
+        return cls(array.nbytes, lambda: [array])
+
+    def at(self, offset_bytes: int) -> "Place":
+        return Place(self, offset_bytes)
+
+
+@dataclass(frozen=True)
+class Place:
+    """A position within a buffer."""
+
+    buffer: Buffer
+    offset_bytes: int
+
+    @property
+    def address(self) -> int:
+        return self.buffer.address + self.offset_bytes
+
+    def at(self, offset_bytes: int) -> "Place":
+        return Place(self.buffer, self.offset_bytes + offset_bytes)
+
+
+Argument = Buffer | Place | int | float
+
+
+@dataclass(frozen=True)
+class Launch:
+    """`num_groups` groups of `num_teams` teams. Integers and floats are passed as 32 bits."""
+
+    kernel: Kernel
+    num_groups: int
+    num_teams: int
+    arguments: tuple[Argument, ...]
+
+
+def kernels_of(launches: Iterable[Launch]) -> list[Kernel]:
+    return list(dict.fromkeys(launch.kernel for launch in launches))
+
+
+def buffers_of(launches: Iterable[Launch]) -> list[Buffer]:
+    """Every buffer that the launches touch, in order of first use."""
+    arguments = (a.buffer if isinstance(a, Place) else a for launch in launches for a in launch.arguments)
+    return list(dict.fromkeys(argument for argument in arguments if isinstance(argument, Buffer)))
+
+
+def argument_words(launch: Launch) -> np.ndarray:
+    """The arguments as a device takes them, each in the low bytes of a uint64."""
+
+    def word(argument: Argument) -> int:
+        if isinstance(argument, Buffer | Place):
+            assert argument.address, "the buffer is not allocated"
+            return argument.address
+        return int((np.float32 if isinstance(argument, float) else np.int32)(argument).view(np.uint32))
+
+    return np.array([word(argument) for argument in launch.arguments], np.uint64)

@@ -1,0 +1,33 @@
+"""The plans of one pass at several widths, loaded on a device."""
+
+from collections.abc import Callable, Mapping, Sequence
+from itertools import chain
+
+from strata.device.cache import compile_kernels
+from strata.device.device import Device
+from strata.device.plan import Launch, buffers_of, kernels_of
+
+
+class Plans:
+    """Each plan takes up to its width in rows. The narrowest and widest are ready at once, the rest on first use."""
+
+    def __init__(self, device: Device, launches: Mapping[int, Sequence[Launch]], reserve_mib: int) -> None:
+        self._device, self._launches = device, launches
+        self._prepared: dict[int, Callable[[], None]] = {}
+        self.max_rows = max(launches)
+        everything = list(chain(*launches.values()))
+        buffers = buffers_of(everything)
+        device.check_room(buffers, reserve_mib)
+        compile_kernels(device.target, kernels_of(everything))
+        device.load(buffers)
+        for width in (min(launches), self.max_rows):
+            self._plan(width)
+
+    def replay(self, num_rows: int) -> None:
+        """Queue the narrowest plan that holds `num_rows`."""
+        self._plan(min(width for width in self._launches if width >= num_rows))()
+
+    def _plan(self, width: int) -> Callable[[], None]:
+        if width not in self._prepared:
+            self._prepared[width] = self._device.prepare(self._launches[width])
+        return self._prepared[width]

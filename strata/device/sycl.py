@@ -1,0 +1,181 @@
+"""A SYCL device: the CPU, or an Intel GPU through Level Zero or OpenCL."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import llvmlite.binding as llvm
+import numpy as np
+
+from strata import host
+from strata.device.cache import kernel_path
+from strata.device.device import Device
+from strata.device.plan import Buffer, Kernel, Launch, Place, argument_words
+from strata.device.target import Target
+from strata.errors import StrataError
+from strata.kernels.sizes import LANES
+
+host.load_sycl_runtime()
+
+import dpctl  # noqa: E402
+import dpctl.program  # noqa: E402
+
+# Values of DPCTLKernelArgType.
+_ARGUMENT_TYPES = {int: 4, float: 8, Buffer: 10, Place: 10}
+_BUILD_OPTIONS = "-cl-fp32-correctly-rounded-divide-sqrt"
+
+# Submits each row of a table: kernel, arguments, their types, their count, work-items, work-items in a group.
+# It returns how many rows went in.
+_SUBMIT_LOOP = """
+define i64 @submit_all([6 x i64]* %table, i64 %count, i64 %queue, void (i64)* %forget,
+                       i64 (i64, i64, i64, i64, i64, i64*, i64*, i64, i64, i64)* %submit) {
+start:
+  br label %test
+test:
+  %i = phi i64 [0, %start], [%next, %submitted]
+  %more = icmp ult i64 %i, %count
+  br i1 %more, label %launch, label %end
+launch:
+  %at = getelementptr [6 x i64], [6 x i64]* %table, i64 %i
+  %row = load [6 x i64], [6 x i64]* %at
+  %kernel = extractvalue [6 x i64] %row, 0
+  %arguments = extractvalue [6 x i64] %row, 1
+  %types = extractvalue [6 x i64] %row, 2
+  %arity = extractvalue [6 x i64] %row, 3
+  %items = getelementptr [6 x i64], [6 x i64]* %at, i64 0, i64 4
+  %group = getelementptr [6 x i64], [6 x i64]* %at, i64 0, i64 5
+  %event = call i64 %submit(i64 %kernel, i64 %queue, i64 %arguments, i64 %types, i64 %arity,
+                            i64* %items, i64* %group, i64 1, i64 0, i64 0)
+  %failed = icmp eq i64 %event, 0
+  br i1 %failed, label %end, label %submitted
+submitted:
+  call void %forget(i64 %event)
+  %next = add i64 %i, 1
+  br label %test
+end:
+  ret i64 %i
+}
+"""
+
+
+@cache
+def _runtime(name: str, num_arguments: int) -> Any:
+    """A function of dpctl's C interface. All that we call take and return words; ctypes releases the GIL."""
+    function = getattr(host.sycl_interface(Path(dpctl.__file__).parent), name)
+    function.argtypes, function.restype = [ctypes.c_size_t] * num_arguments, ctypes.c_size_t
+    return function
+
+
+def _call(name: str, *arguments: int) -> int:
+    return _runtime(name, len(arguments))(*arguments)
+
+
+@cache
+def _submit_loop() -> Any:
+    llvm.initialize()
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    machine = llvm.Target.from_default_triple().create_target_machine()
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(_SUBMIT_LOOP), machine)
+    function: Any = ctypes.CFUNCTYPE(ctypes.c_size_t, *[ctypes.c_void_p] * 5)(engine.get_function_address("submit_all"))
+    function.engine = engine  # It owns the code.
+    return function
+
+
+def find_devices(backend: str, kind: str) -> list[Any]:
+    """The SYCL devices of a back end ("level_zero" or "opencl") and a kind ("cpu" or "gpu")."""
+    return dpctl.get_devices(backend=backend, device_type=kind)
+
+
+class SyclDevice(Device):
+    """A plan is replayed by a compiled loop of submissions, which needs no command graphs from the back end."""
+
+    def __init__(self, name: str, device: Any, target: Target) -> None:
+        self.name, self.target = name, target
+        self._device = device
+        # Past 4 GiB in one allocation, an Arc A-series card silently reads the wrong bytes.
+        self.max_buffer_bytes = min(
+            device.max_mem_alloc_size, device.max_mem_alloc_size if device.is_cpu else 2**32 - 1
+        )
+        self._queue = dpctl.SyclQueue(device, property="in_order")
+        self._handle = self._queue.addressof_ref()
+        self._kernels: dict[Kernel, Any] = {}
+        self._allocations: dict[int, int] = {}
+
+    def free_bytes(self) -> int:
+        if self._device.is_cpu:
+            return host.available_memory_bytes()
+        return self._device.global_mem_size - sum(self._allocations.values())
+
+    def write(self, place: Buffer | Place, array: np.ndarray) -> None:
+        assert array.flags.c_contiguous
+        self._transfer(place.address, array.ctypes.data, array.nbytes)
+
+    def read(self, place: Buffer | Place, array: np.ndarray) -> np.ndarray:
+        assert array.flags.c_contiguous
+        self._transfer(array.ctypes.data, place.address, array.nbytes)
+        return array
+
+    def copy(self, destination: Buffer, source: Buffer) -> None:
+        self._transfer(destination.address, source.address, source.num_bytes)
+
+    def prepare(self, launches: Sequence[Launch]) -> Callable[[], None]:
+        table = np.zeros((len(launches), 6), np.uint64)
+        arrays = []
+        for row, launch in zip(table, launches, strict=True):
+            words = argument_words(launch)
+            kinds = np.array([_ARGUMENT_TYPES[type(argument)] for argument in launch.arguments], np.int32)
+            # A pointer is passed as itself, and a number by its address.
+            addresses = words.ctypes.data + 8 * np.arange(len(words), dtype=np.uint64)
+            arguments = np.where(kinds == _ARGUMENT_TYPES[Buffer], words, addresses)
+            group_items = launch.num_teams * (LANES if self.target.is_gpu else 1)
+            row[:4] = self._kernel(launch.kernel).addressof_ref(), arguments.ctypes.data, kinds.ctypes.data, len(words)
+            row[4:] = launch.num_groups * group_items, group_items
+            arrays.append((words, kinds, arguments))
+        loop, forget, submit = (
+            _submit_loop(),
+            _runtime("DPCTLEvent_Delete", 1),
+            _runtime("DPCTLQueue_SubmitNDRange", 10),
+        )
+
+        def replay() -> None:
+            done = loop(table.ctypes.data, len(arrays), self._handle, forget, submit)
+            if done < len(launches):
+                raise RuntimeError(f"{self.name} refused to launch {launches[done].kernel}")
+
+        return replay
+
+    def close(self) -> None:
+        self._queue.wait()
+        while self._allocations:
+            _call("DPCTLfree_with_queue", self._allocations.popitem()[0], self._handle)
+
+    def _allocate(self, num_bytes: int) -> int:
+        address = _call("DPCTLmalloc_device", num_bytes, self._handle)
+        if not address:
+            raise StrataError(f"{self.name} could not allocate {num_bytes:,} bytes. Free memory, or use fewer layers.")
+        self._allocations[address] = num_bytes
+        if self._device.is_cpu:
+            host.prefer_huge_pages(address, num_bytes)
+        return address
+
+    def _transfer(self, destination: int, source: int, num_bytes: int) -> None:
+        if self._device.is_cpu:
+            # The CPU device's memory is the host's, and a queued copy would only wake its threads.
+            _call("DPCTLQueue_Wait", self._handle)
+            ctypes.memmove(destination, source, num_bytes)
+            return
+        event = _call("DPCTLQueue_Memcpy", self._handle, destination, source, num_bytes)
+        if not event:
+            raise RuntimeError(f"{self.name} refused a copy of {num_bytes} bytes")
+        _call("DPCTLEvent_Wait", event)
+        _call("DPCTLEvent_Delete", event)
+
+    def _kernel(self, kernel: Kernel) -> Any:
+        if kernel not in self._kernels:
+            code = kernel_path(self.target, kernel).read_bytes()
+            program = dpctl.program.create_program_from_spirv(self._queue, code, _BUILD_OPTIONS)
+            self._kernels[kernel] = program.get_sycl_kernel(kernel.entry)
+        return self._kernels[kernel]

@@ -1,0 +1,44 @@
+"""What kernels can be compiled for."""
+
+from dataclasses import dataclass
+
+from strata import host
+
+
+@dataclass(frozen=True)
+class Target:
+    """`is_gpu` chooses tilings and weight layouts, and `suffix` is that of a compiled kernel's file.
+
+    On a GPU a team can keep about `max_sums` running sums in registers, beside what it is working on.
+    """
+
+    name: str
+    is_gpu: bool
+    suffix: str = ".spv"
+    max_sums: int = 16
+
+
+TARGETS = {
+    target.name: target
+    for target in (
+        Target("cpu-vnni", is_gpu=False),
+        Target("cpu-avx2", is_gpu=False),
+        Target("cpu-portable", is_gpu=False),
+        Target("intel-gpu", is_gpu=True),
+        Target("intel-gpu-on-cpu", is_gpu=True),
+        Target("nvidia", is_gpu=True, suffix=".ptx", max_sums=32),
+    )
+}
+
+_NEEDED_FEATURES = {
+    "cpu-vnni": {"avx2", "fma", "avx512f", "avx512bw", "avx512vl", "avx512dq", "avx512_vnni"},
+    "cpu-avx2": {"avx2", "fma"},
+    "cpu-portable": set(),
+    "intel-gpu-on-cpu": set(),
+}
+
+
+def cpu_targets() -> list[Target]:
+    """The targets that this machine's processor can run, fastest first."""
+    features = host.cpu_features()
+    return [TARGETS[name] for name, needed in _NEEDED_FEATURES.items() if needed <= features]

@@ -1,0 +1,80 @@
+"""Everything that is particular to Linux."""
+
+import ctypes
+import mmap
+import os
+import sys
+from pathlib import Path
+
+# Intel's wheels put their libraries here, where the loader does not look.
+_LIBRARIES = Path(sys.prefix) / "lib"
+_SYCL_LIBRARIES = (
+    "libintlc.so.5",
+    "libimf.so",
+    "libsvml.so",
+    "libirng.so",
+    "libsycl.so.7",
+    "libOpenCL.so.1",
+    "libtbb.so.12",
+)
+_CPU_DRIVER = _LIBRARIES / "libintelocl.so"
+_HUGE_PAGE_BYTES = 2 << 20
+
+
+def load_sycl_runtime() -> None:
+    """Let `import dpctl` work and find the CPU device, beside any OpenCL drivers that the system has registered."""
+    os.environ["OCL_ICD_FILENAMES"] = _prepended(_CPU_DRIVER, "OCL_ICD_FILENAMES")
+    for name in _SYCL_LIBRARIES:
+        ctypes.CDLL(str(_LIBRARIES / name), ctypes.RTLD_GLOBAL)
+
+
+def sycl_interface(dpctl_folder: Path) -> ctypes.CDLL:
+    """dpctl's C interface to the SYCL runtime."""
+    return ctypes.CDLL(str(dpctl_folder / "libDPCTLSyclInterface.so.0"))
+
+
+def compiler_environment() -> dict[str, str]:
+    """The environment of a process that imports numba-dpex, whose dependencies resist preloading."""
+    return {**os.environ, "LD_LIBRARY_PATH": _prepended(_LIBRARIES, "LD_LIBRARY_PATH")}
+
+
+def has_nvidia_driver() -> bool:
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    return True
+
+
+def cpu_name() -> str:
+    return _field("/proc/cpuinfo", "model name")
+
+
+def cpu_features() -> frozenset[str]:
+    return frozenset(_field("/proc/cpuinfo", "flags").split())
+
+
+def num_cores() -> int:
+    """The processors that this process may use."""
+    return len(os.sched_getaffinity(0))
+
+
+def available_memory_bytes() -> int:
+    return int(_field("/proc/meminfo", "MemAvailable").split()[0]) * 1024
+
+
+def prefer_huge_pages(address: int, num_bytes: int) -> None:
+    """Ask for huge pages under untouched memory: weights then stream with few TLB misses. A refusal is harmless."""
+    start = -(-address // _HUGE_PAGE_BYTES) * _HUGE_PAGE_BYTES
+    length = max(address + num_bytes - start, 0) // mmap.PAGESIZE * mmap.PAGESIZE
+    ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
+
+
+def _prepended(path: Path, variable: str) -> str:
+    others = [entry for entry in os.environ.get(variable, "").split(os.pathsep) if entry not in ("", str(path))]
+    return os.pathsep.join([str(path), *others])
+
+
+def _field(path: str, name: str) -> str:
+    with open(path) as lines:
+        return next(line.partition(":")[2].strip() for line in lines if line.startswith(name))

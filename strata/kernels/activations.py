@@ -1,0 +1,132 @@
+"""Kernels that prepare a matrix's input, and the layout in which they leave it.
+
+Rows are taken in panels. A panel holds block 0 of each of its rows, then block 1 of each, and so on, so that a matrix
+kernel reads one stream. An int8 block is 32 bytes, their scale d, and d times the sum of all of them, of the first 16
+and of the last 16. Float rows are padded with zeros to whole blocks.
+"""
+
+from typing import Any
+
+from numba_dpex import device_func, kernel
+
+from strata.kernels.elementary import ROUNDER, ROUNDER_BITS, silu
+from strata.kernels.lanes import (
+    Float,
+    Floats,
+    Int,
+    Reals,
+    Words,
+    as_bytes,
+    bits_of,
+    float_of_bits,
+    fma,
+    group,
+    group_barrier,
+    load,
+    max_across,
+    maximum,
+    minimum,
+    num_teams,
+    row_at,
+    shared,
+    span,
+    spread,
+    sqrt,
+    store,
+    sum_across,
+    team,
+    to_float,
+    unit,
+    where,
+)
+from strata.kernels.sizes import BLOCK, BLOCK_WORDS, LANES, MAX_TEAMS, ROW_COUNT, SEGMENT
+
+SCALE, SUM, FIRST_SUM, SECOND_SUM = 8, 9, 10, 11
+
+
+@device_func
+def _put_floats(out: Reals, first: Floats, second: Floats) -> None:
+    store(out, 0, first)
+    store(out, LANES, second)
+
+
+@device_func
+def _put_int8(out: Reals, first: Floats, second: Floats) -> None:
+    # As integers, NaN is the greatest magnitude of all: it reaches the scale, and is not lost in rounding.
+    peak = float_of_bits(max_across(maximum(bits_of(first) & 0x7FFFFFFF, bits_of(second) & 0x7FFFFFFF)))
+    inverse = where(peak > 1e-30, 127.0 / peak, 0.0)
+    first_codes = bits_of(fma(first, inverse, ROUNDER)) - ROUNDER_BITS
+    second_codes = bits_of(fma(second, inverse, ROUNDER)) - ROUNDER_BITS
+    store(as_bytes(out), 0, first_codes)
+    store(as_bytes(out), LANES, second_codes)
+    scale, first_sum, second_sum = peak / 127.0, sum_across(first_codes), sum_across(second_codes)
+    out[SCALE] = scale
+    out[SUM] = scale * to_float(first_sum + second_sum)
+    out[FIRST_SUM] = scale * to_float(first_sum)
+    out[SECOND_SUM] = scale * to_float(second_sum)
+
+
+def block_writer(encoding: str) -> Any:
+    """A device function that writes 32 values as one block of one row."""
+    put, words = _put_int8 if encoding == "int8" else _put_floats, BLOCK_WORDS[encoding]
+
+    @device_func
+    def put_block(out: Reals, row: Int, block: Int, num_blocks: Int, panel: Int, first: Floats, second: Floats) -> None:
+        put(row_at(out, (row // panel * num_blocks + block) * panel + row % panel, words), first, second)
+
+    return put_block
+
+
+def norm(encoding: str) -> Any:
+    """out = rms(x; gain) for rows of `width` values. One group takes a row."""
+    put_block = block_writer(encoding)
+    room = MAX_TEAMS * LANES
+
+    @kernel
+    def norm(rows: Words, x: Reals, gain: Reals, out: Reals, width: Int, epsilon: Float, panel: Int) -> None:
+        row, num_blocks = group(), (width + BLOCK - 1) // BLOCK
+        if row >= rows[ROW_COUNT]:
+            return
+        padded = num_blocks * BLOCK
+        values = row_at(x, row, padded)
+        parts = shared(room)
+        squares = spread(0.0)
+        for start in span(0, padded, num_teams() * SEGMENT):
+            mine = start + team() * SEGMENT
+            part = spread(0.0)
+            for i in span(mine, minimum(mine + SEGMENT, padded), LANES):
+                part = fma(load(values, i), load(values, i), part)
+            store(parts, team() * LANES, part)
+            group_barrier()
+            for other in span(num_teams()):
+                squares += load(parts, other * LANES)
+            group_barrier()
+        scale = 1.0 / sqrt(sum_across(squares) / to_float(width) + epsilon)
+        for block in span(team(), num_blocks, num_teams()):
+            i = block * BLOCK
+            first = load(values, i) * scale * load(gain, i)
+            second = load(values, i + LANES) * scale * load(gain, i + LANES)
+            put_block(out, row, block, num_blocks, panel, first, second)
+
+    return norm
+
+
+def swiglu(encoding: str) -> Any:
+    """out = silu(gate) * up, where a row of `x` is [gate ; up]. One team takes `step` blocks of a row."""
+    put_block = block_writer(encoding)
+
+    @kernel
+    def swiglu(rows: Words, x: Reals, out: Reals, num_blocks: Int, step: Int, panel: Int) -> None:
+        steps = (num_blocks + step - 1) // step
+        row, start = unit() // steps, unit() % steps * step
+        if row >= rows[ROW_COUNT]:
+            return
+        gate = row_at(x, row, 2 * num_blocks * BLOCK)
+        up = gate + num_blocks * BLOCK
+        for block in span(start, minimum(start + step, num_blocks)):
+            i = block * BLOCK
+            first = silu(load(gate, i)) * load(up, i)
+            second = silu(load(gate, i + LANES)) * load(up, i + LANES)
+            put_block(out, row, block, num_blocks, panel, first, second)
+
+    return swiglu

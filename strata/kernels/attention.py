@@ -1,0 +1,296 @@
+"""Causal attention over paged K/V, in three launches: `place`, `attend` and `merge`.
+
+Heads are padded with zeros to `head_size`, a multiple of 16. A page holds PAGE positions of each K/V head: values
+position by position, and keys in tiles of 16 positions, interleaved, so that a lane scores one position.
+
+Softmax is taken in base 2 against a whole-numbered peak, which makes every rescaling an exact power of two. A partial
+result is a record: the peak, the sum of weights, and from RECORD_HEAD on the weighted sum of values.
+"""
+
+import math
+from typing import Any
+
+from numba_dpex import device_func, kernel
+
+from strata.kernels.activations import block_writer
+from strata.kernels.elementary import ROUNDER, cos_sin, exp2, power_of_two
+from strata.kernels.lanes import (
+    Bytes,
+    Float,
+    Floats,
+    Int,
+    Reals,
+    Registers,
+    Shared,
+    Words,
+    as_halves,
+    as_reals,
+    float_registers,
+    fma,
+    interleaved_index,
+    lane,
+    load,
+    load_interleaved,
+    load_packed,
+    max_across,
+    maximum,
+    minimum,
+    row_at,
+    shared,
+    span,
+    spread,
+    store,
+    sum_across,
+    swap,
+    team,
+    team_barrier,
+    to_float,
+    to_int,
+    unit,
+    where,
+)
+from strata.kernels.sizes import (
+    BLOCK,
+    LANES,
+    MAX_TEAMS,
+    PAGE,
+    RECORD_HEAD,
+    ROW_COUNT,
+    ROW_POSITION,
+    ROW_SLOT,
+    ROW_WORDS,
+    RUN,
+    STRANDS,
+)
+
+_KV_VIEWS = {"f32": as_reals, "fp16": as_halves}
+_PEAK, _WEIGHT = 0, 1
+_RUN_TILES = RUN // LANES
+
+
+def place(kv_type: str) -> Any:
+    """Rotate queries (in place, times `query_scale`) and keys, and write keys and values to their pages.
+
+    A row of `qkv` is [queries ; keys ; values]. Neighbours (2j, 2j + 1) turn by `turns + fractions` times 2**-32 of a
+    turn for each position, which stays exact where a float32 angle would not. One team takes one head of one row.
+    """
+    as_cells = _KV_VIEWS[kv_type]
+
+    @kernel
+    def place(
+        rows: Words,
+        qkv: Reals,
+        turns: Words,
+        fractions: Reals,
+        page_table: Words,
+        keys: Bytes,
+        values: Bytes,
+        pages_per_slot: Int,
+        num_heads: Int,
+        num_kv_heads: Int,
+        head_size: Int,
+        query_scale: Float,
+    ) -> None:
+        row, head = unit() // (num_heads + num_kv_heads), unit() % (num_heads + num_kv_heads)
+        if row >= rows[ROW_COUNT]:
+            return
+        slot, position = rows[row * ROW_WORDS + ROW_SLOT], rows[row * ROW_WORDS + ROW_POSITION]
+        x = row_at(qkv, row * (num_heads + 2 * num_kv_heads) + head, head_size)
+        page_head = page_table[slot * pages_per_slot + position // PAGE] * num_kv_heads + (head - num_heads)
+        for i in span(0, head_size, LANES):
+            cos, sin = cos_sin(load(turns, i) * position + to_int(load(fractions, i) * to_float(position)))
+            turned = fma(swap(load(x, i), 1), where(lane() % 2 == 0, -sin, sin), load(x, i) * cos)
+            if head < num_heads:
+                store(x, i, turned * query_scale)
+            else:
+                tile = row_at(as_cells(keys), page_head, PAGE * head_size) + (position % PAGE & -LANES) * head_size
+                tile[interleaved_index(tile, position % LANES, i + lane())] = turned
+                cells = row_at(as_cells(values), page_head, PAGE * head_size)
+                store(cells, position % PAGE * head_size + i, load(x, num_kv_heads * head_size + i))
+
+    return place
+
+
+@device_func
+def _rescales(peak: Floats, other: Floats) -> tuple[Floats, Floats, Floats]:
+    """The common peak of two partial results, and what each must be multiplied by."""
+    common = maximum(peak, other)
+    return common, power_of_two(peak - common), power_of_two(other - common)
+
+
+def _run_adder(head_size: int, heads: int, vectors_at_once: int) -> Any:
+    """A device function that adds one run of positions to a strand's peaks, weights and sums, for `heads` queries."""
+    vectors, num_scores, num_parts = head_size // LANES, heads * _RUN_TILES, heads * vectors_at_once
+    key_step, value_step = math.gcd(head_size, 32), 4
+
+    @device_func
+    def score(scores: Registers, queries: Reals, keys: Any) -> None:
+        for n in range(num_scores):
+            scores[n] = 0.0
+        for i in span(0, head_size, key_step):
+            for k in range(key_step):
+                for tile in range(_RUN_TILES):
+                    key = load_interleaved(keys + (i + tile * head_size) * LANES, k)
+                    for head in range(heads):
+                        n = head * _RUN_TILES + tile
+                        scores[n] = fma(key, load_packed(queries + i, head * head_size + k), scores[n])
+
+    @device_func
+    def add_values(sums: Registers, odds: Shared, values: Any, live: Int) -> None:
+        parts = float_registers(num_parts)
+        for first in range(0, vectors, vectors_at_once):
+            for n in range(num_parts):
+                parts[n] = sums[n // vectors_at_once * vectors + first + n % vectors_at_once]
+            for t in span(0, live, value_step):
+                for k in range(value_step):
+                    # A position past the end has weight 0, but its cell may hold anything.
+                    cell = values + minimum(t + k, live - 1) * head_size
+                    for n in range(num_parts):
+                        value = load(cell, (first + n % vectors_at_once) * LANES)
+                        parts[n] = fma(value, load_packed(odds + t, n // vectors_at_once * RUN + k), parts[n])
+            for n in range(num_parts):
+                sums[n // vectors_at_once * vectors + first + n % vectors_at_once] = parts[n]
+
+    @device_func
+    def add_run(
+        peaks: Registers, weights: Registers, sums: Registers, odds: Shared, q: Reals, k: Any, v: Any, live: Int
+    ) -> None:
+        scores = float_registers(num_scores)
+        score(scores, q, k)
+        team_barrier()
+        for head in range(heads):
+            best = spread(-math.inf)
+            for tile in range(_RUN_TILES):
+                n = head * _RUN_TILES + tile
+                scores[n] = where(lane() + tile * LANES < live, scores[n], -math.inf)
+                best = maximum(scores[n], best)
+            peaks[head], keep, _ = _rescales(peaks[head], spread((max_across(best) + ROUNDER) - ROUNDER))
+            weights[head] *= keep
+            for tile in range(_RUN_TILES):
+                weight = exp2(scores[head * _RUN_TILES + tile] - peaks[head])
+                weights[head] += weight
+                store(odds, head * RUN + tile * LANES, weight)
+            for i in range(vectors):
+                sums[head * vectors + i] *= keep
+        team_barrier()
+        add_values(sums, odds, v, live)
+
+    return add_run
+
+
+def attend(kv_type: str, head_size: int, heads: int, vectors_at_once: int) -> Any:
+    """Write `num_records` records for each head of each row: one for each strand, or one with all strands merged.
+
+    One team takes one record of `heads` query heads that share a K/V head.
+    """
+    as_cells, add_run = _KV_VIEWS[kv_type], _run_adder(head_size, heads, vectors_at_once)
+    vectors, record_size = head_size // LANES, RECORD_HEAD + head_size
+    num_sums, room = heads * vectors, MAX_TEAMS * heads * RUN
+
+    @kernel
+    def attend(
+        rows: Words,
+        qkv: Reals,
+        page_table: Words,
+        keys: Bytes,
+        values: Bytes,
+        records: Reals,
+        pages_per_slot: Int,
+        num_heads: Int,
+        num_kv_heads: Int,
+        width: Int,
+        num_records: Int,
+    ) -> None:
+        first_head, row = unit() // num_records // width * heads, unit() // num_records % width
+        if row >= rows[ROW_COUNT] or first_head >= num_heads:
+            return
+        slot, length = rows[row * ROW_WORDS + ROW_SLOT], rows[row * ROW_WORDS + ROW_POSITION] + 1
+        first_strand = unit() % num_records
+        end_strand = minimum(first_strand + STRANDS // num_records, (length + RUN - 1) // RUN)
+        if first_strand >= end_strand:
+            return
+        queries = row_at(qkv, row * (num_heads + 2 * num_kv_heads) + first_head, head_size)
+        out = row_at(records, (row * num_records + first_strand) * num_heads + first_head, record_size)
+        kv_head = first_head // (num_heads // num_kv_heads)
+        odds = shared(room) + team() * (heads * RUN)
+        peaks, weights, sums = float_registers(heads), float_registers(heads), float_registers(num_sums)
+        merged_peaks, merged_weights = float_registers(heads), float_registers(heads)
+        for head in range(heads):
+            merged_peaks[head], merged_weights[head] = -math.inf, 0.0
+            for i in range(vectors):
+                store(out, head * record_size + RECORD_HEAD + i * LANES, 0.0)
+
+        for strand in span(first_strand, end_strand):
+            for head in range(heads):
+                peaks[head], weights[head] = -math.inf, 0.0
+            for i in range(num_sums):
+                sums[i] = 0.0
+            for start in span(strand * RUN, length, STRANDS * RUN):
+                page_head = page_table[slot * pages_per_slot + start // PAGE] * num_kv_heads + kv_head
+                k = row_at(as_cells(keys), page_head * PAGE + start % PAGE, head_size)
+                v = row_at(as_cells(values), page_head * PAGE + start % PAGE, head_size)
+                add_run(peaks, weights, sums, odds, queries, k, v, minimum(length - start, RUN))
+            for head in range(heads):
+                merged_peaks[head], keep, take = _rescales(merged_peaks[head], peaks[head])
+                merged_weights[head] = fma(sum_across(weights[head]), take, merged_weights[head] * keep)
+                for i in range(vectors):
+                    at = head * record_size + RECORD_HEAD + i * LANES
+                    store(out, at, fma(sums[head * vectors + i], take, load(out, at) * keep))
+
+        for head in range(heads):
+            store(out, head * record_size, where(lane() == _PEAK, merged_peaks[head], merged_weights[head]))
+
+    return attend
+
+
+def merge(encoding: str, whole_vectors: bool) -> Any:
+    """Merge each head's records in order, divide by the weight, and write the heads unpadded as a matrix's input.
+
+    One team takes `step` blocks of a row. Unless heads are `whole_vectors` long, each lane finds its own head.
+    """
+    put_block = block_writer(encoding)
+
+    @device_func
+    def own_index(first: Int) -> Any:
+        return first + lane()
+
+    @device_func
+    def team_index(first: Int) -> Any:
+        return first
+
+    @device_func
+    def own_value(records: Reals, index: Any) -> Floats:
+        return records[index]
+
+    indexes, read = (team_index, load) if whole_vectors else (own_index, own_value)
+
+    @device_func
+    def attended(records: Reals, count: Int, first: Int, num_heads: Int, true_size: Int, record_size: Int) -> Floats:
+        index = indexes(first)
+        record = minimum(index // true_size, num_heads - 1) * record_size
+        peak, weight, total = spread(-math.inf), spread(0.0), spread(0.0)
+        for strand in span(count):
+            part = records + strand * num_heads * record_size
+            peak, keep, take = _rescales(peak, spread(part[record + _PEAK]))
+            weight = fma(part[record + _WEIGHT], take, weight * keep)
+            total = fma(read(part, record + RECORD_HEAD + index % true_size), take, total * keep)
+        return where(index < num_heads * true_size, total / weight, 0.0)
+
+    @kernel
+    def merge(
+        rows: Words, records: Reals, out: Reals, num_records: Int, num_heads: Int, true_size: Int, step: Int, panel: Int
+    ) -> None:
+        num_blocks = (num_heads * true_size + BLOCK - 1) // BLOCK
+        steps = (num_blocks + step - 1) // step
+        row, start = unit() // steps, unit() % steps * step
+        if row >= rows[ROW_COUNT]:
+            return
+        record_size = RECORD_HEAD + (true_size + LANES - 1 & -LANES)
+        mine = row_at(records, row * num_records * num_heads, record_size)
+        count = minimum(rows[row * ROW_WORDS + ROW_POSITION] // RUN + 1, num_records)
+        for block in span(start, minimum(start + step, num_blocks)):
+            first = attended(mine, count, block * BLOCK, num_heads, true_size, record_size)
+            second = attended(mine, count, block * BLOCK + LANES, num_heads, true_size, record_size)
+            put_block(out, row, block, num_blocks, panel, first, second)
+
+    return merge

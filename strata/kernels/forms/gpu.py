@@ -1,0 +1,152 @@
+"""On a GPU each lane is a work-item, and a team is a sub-group of 16 (Intel) or half a warp (NVIDIA)."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+
+from llvmlite import ir
+
+from strata.kernels.forms.form import F32, I16, I32, LANES, LOCAL, VOID, Form, call, spirv_index
+
+_QUAD = ir.VectorType(I32, 4)
+
+
+class GpuForm(Form):
+    """What the two kinds of GPU have in common. Memory is read 16 bytes a lane wherever the layout allows."""
+
+    is_gpu = True
+
+    @abstractmethod
+    def item(self, b: ir.IRBuilder) -> ir.Value:
+        """The work-item's number within its group."""
+
+    @abstractmethod
+    def num_items(self, b: ir.IRBuilder) -> ir.Value:
+        """Work-items in a group."""
+
+    @abstractmethod
+    def swap_word(self, b: ir.IRBuilder, word: ir.Value, distance: int) -> ir.Value:
+        """`swap`, for an integer."""
+
+    def lanes(self, scalar: ir.Type) -> ir.Type:
+        return scalar
+
+    def spread(self, b: ir.IRBuilder, value: ir.Value) -> ir.Value:
+        return value
+
+    def first(self, b: ir.IRBuilder, value: ir.Value) -> ir.Value:
+        return value
+
+    def lane(self, b: ir.IRBuilder) -> ir.Value:
+        return b.urem(self.item(b), I32(LANES))
+
+    def team(self, b: ir.IRBuilder) -> ir.Value:
+        return b.udiv(self.item(b), I32(LANES))
+
+    def num_teams(self, b: ir.IRBuilder) -> ir.Value:
+        return b.udiv(self.num_items(b), I32(LANES))
+
+    def swap(self, b: ir.IRBuilder, value: ir.Value, distance: int) -> ir.Value:
+        return b.bitcast(self.swap_word(b, b.bitcast(value, I32), distance), value.type)
+
+    def shared(self, b: ir.IRBuilder, count: int) -> ir.Value:
+        array = ir.GlobalVariable(b.module, ir.ArrayType(F32, count), b.module.get_unique_name("shared"), LOCAL)
+        array.linkage, array.align, array.initializer = "internal", 16, ir.Constant(array.value_type, ir.Undefined)
+        return b.gep(array, [I32(0), I32(0)])
+
+    def lanes_at(self, b: ir.IRBuilder, pointer: ir.Value) -> ir.Value:
+        return b.gep(pointer, [self.lane(b)])
+
+    def gather(self, b: ir.IRBuilder, pointer: ir.Value, indexes: ir.Value) -> ir.Value:
+        return b.load(b.gep(pointer, [indexes]))
+
+    def scatter(self, b: ir.IRBuilder, pointer: ir.Value, indexes: ir.Value, value: ir.Value) -> None:
+        b.store(value, b.gep(pointer, [indexes]))
+
+    def load_packed(self, b: ir.IRBuilder, pointer: ir.Value, index: ir.Value) -> ir.Value:
+        quads = b.bitcast(pointer, _QUAD.as_pointer(pointer.type.addrspace))
+        return b.bitcast(self._word(b, quads, index, 1), pointer.type.pointee)
+
+    def load_interleaved(self, b: ir.IRBuilder, pointer: ir.Value, index: ir.Value) -> ir.Value:
+        quads = self.lanes_at(b, b.bitcast(pointer, _QUAD.as_pointer(pointer.type.addrspace)))
+        if pointer.type.pointee != I16:
+            return b.bitcast(self._word(b, quads, index, LANES), pointer.type.pointee)
+        word = self._word(b, quads, b.udiv(index, I32(2)), LANES)
+        return b.trunc(b.lshr(word, b.mul(b.urem(index, I32(2)), I32(16))), I16)
+
+    def _word(self, b: ir.IRBuilder, quads: ir.Value, index: ir.Value, stride: int) -> ir.Value:
+        """One word of a 16-byte load. The optimiser merges the four loads that neighbouring indexes make."""
+        quad = b.load(b.gep(quads, [b.mul(b.udiv(index, I32(4)), I32(stride))]), align=16)
+        return b.extract_element(quad, b.urem(index, I32(4)))
+
+
+class IntelOnCpuForm(GpuForm):
+    """The Intel GPU form with a portable `dot4`, the one instruction of it that the CPU device lacks."""
+
+    def item(self, b: ir.IRBuilder) -> ir.Value:
+        return spirv_index(b, "LocalInvocationId")
+
+    def num_items(self, b: ir.IRBuilder) -> ir.Value:
+        return spirv_index(b, "WorkgroupSize")
+
+    def swap_word(self, b: ir.IRBuilder, word: ir.Value, distance: int) -> ir.Value:
+        return call(b, "_Z31__spirv_SubgroupShuffleXorINTELij", I32, word, I32(distance), traits=["convergent"])
+
+    def barrier(self, b: ir.IRBuilder, whole_group: bool) -> None:
+        scope = I32(2 if whole_group else 3)  # SPIR-V's Workgroup and Subgroup
+        semantics = I32(0x110)  # SequentiallyConsistent, WorkgroupMemory
+        call(b, "_Z22__spirv_ControlBarrierjjj", VOID, scope, scope, semantics, traits=["convergent"])
+
+
+class IntelForm(IntelOnCpuForm):
+    """Intel Arc, through SPIR-V."""
+
+    def dot4(self, b: ir.IRBuilder, total: ir.Value, codes: ir.Value, x: ir.Value, signed: bool) -> ir.Value:
+        name = "_Z15__spirv_SDotKHRiii" if signed else "_Z16__spirv_SUDotKHRiii"
+        return b.add(total, call(b, name, I32, x, codes, I32(0), traits=["readnone"]))
+
+
+class NvidiaForm(GpuForm):
+    """NVIDIA, through PTX."""
+
+    def item(self, b: ir.IRBuilder) -> ir.Value:
+        return call(b, "llvm.nvvm.read.ptx.sreg.tid.x", I32)
+
+    def num_items(self, b: ir.IRBuilder) -> ir.Value:
+        return call(b, "llvm.nvvm.read.ptx.sreg.ntid.x", I32)
+
+    def group(self, b: ir.IRBuilder) -> ir.Value:
+        return call(b, "llvm.nvvm.read.ptx.sreg.ctaid.x", I32)
+
+    def swap_word(self, b: ir.IRBuilder, word: ir.Value, distance: int) -> ir.Value:
+        return call(b, "llvm.nvvm.shfl.sync.bfly.i32", I32, self._members(b), word, I32(distance), I32(31))
+
+    def barrier(self, b: ir.IRBuilder, whole_group: bool) -> None:
+        if whole_group:
+            call(b, "llvm.nvvm.barrier0", VOID)
+        else:
+            call(b, "llvm.nvvm.bar.warp.sync", VOID, self._members(b))
+
+    def dot4(self, b: ir.IRBuilder, total: ir.Value, codes: ir.Value, x: ir.Value, signed: bool) -> ir.Value:
+        return self._instruction(b, "dp4a.s32.s32" if signed else "dp4a.u32.s32", codes, x, total)
+
+    def look_up(self, b: ir.IRBuilder, word: ir.Value, table: Sequence[int]) -> tuple[ir.Value, ir.Value]:
+        # `prmt` picks four of eight bytes by the four low nibbles of its selector, each of which must be below 8.
+        def permute(first: ir.Value, second: ir.Value, selector: ir.Value) -> ir.Value:
+            return self._instruction(b, "prmt.b32", first, second, selector)
+
+        t = [I32(sum(entry % 256 << 8 * j for j, entry in enumerate(table[i : i + 4]))) for i in (0, 4, 8, 12)]
+        within = b.and_(word, I32(0x77777777))
+        between = b.or_(b.and_(b.lshr(word, I32(1)), I32(0x44444444)), I32(0x32103210))
+        found = []
+        for shift in (I32(0), I32(16)):
+            selector = b.lshr(within, shift)
+            found.append(permute(permute(t[0], t[1], selector), permute(t[2], t[3], selector), b.lshr(between, shift)))
+        return permute(found[0], found[1], I32(0x6420)), permute(found[0], found[1], I32(0x7531))
+
+    def _members(self, b: ir.IRBuilder) -> ir.Value:
+        """The team's half of its warp: the other half may be elsewhere in the kernel."""
+        return b.shl(I32(0xFFFF), b.and_(self.item(b), I32(LANES)))
+
+    def _instruction(self, b: ir.IRBuilder, name: str, *operands: ir.Value) -> ir.Value:
+        assembly = ir.InlineAsm(ir.FunctionType(I32, [I32] * 3), f"{name} $0, $1, $2, $3;", "=r,r,r,r")
+        return b.call(assembly, operands, attrs=("readnone", "nounwind"))

@@ -1,0 +1,58 @@
+"""The lane vocabulary: kernels are written for a team of 16 lanes, whatever that is on the target.
+
+`Ints` and `Floats` hold a number for each lane; `Int` and `Float` hold one for the team, and only they may decide a
+branch. The names below annotate arguments, and the compiler reads a kernel's signature from them.
+"""
+
+from typing import Annotated, Any
+
+from strata.kernels.forms.form import LANES
+from strata.kernels.lanes.arithmetic import (
+    bits_of,
+    dot,
+    float_of_bits,
+    float_of_half,
+    fma,
+    max_across,
+    maximum,
+    minimum,
+    nibble_table,
+    signed_byte,
+    spread,
+    sqrt,
+    sum_across,
+    swap,
+    to_float,
+    to_int,
+    uniform,
+    where,
+)
+from strata.kernels.lanes.control import group, group_barrier, lane, num_teams, span, team, team_barrier, unit
+from strata.kernels.lanes.memory import (
+    as_bfloats,
+    as_bytes,
+    as_halves,
+    as_reals,
+    as_words,
+    float_registers,
+    int_registers,
+    interleaved_index,
+    load,
+    load_interleaved,
+    load_packed,
+    prefetch,
+    row_at,
+    shared,
+    store,
+)
+from strata.kernels.lanes.values import FLOAT, FLOATS, INT, INTS, Pointer
+
+Int = Annotated[Any, INT]
+Float = Annotated[Any, FLOAT]
+Ints = Annotated[Any, INTS]
+Floats = Annotated[Any, FLOATS]
+Bytes = Annotated[Any, Pointer("int8")]
+Words = Annotated[Any, Pointer("int32")]
+Reals = Annotated[Any, Pointer("f32")]
+Registers = Any
+Shared = Any

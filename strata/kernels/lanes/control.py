@@ -1,0 +1,94 @@
+"""Where a team stands in its launch, barriers, and loops.
+
+A loop over `range` of a constant is always unrolled, and a loop over `span` never is.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.imputils import RefType, iternext_impl
+from numba.extending import lower_builtin, models, register_model
+
+from strata.kernels.forms import FORM
+from strata.kernels.forms.form import I32, call, stack_array
+from strata.kernels.lanes.values import INT, INTS, Operand, narrowed, primitive
+
+# The identity, which the compiler defines only after unrolling is over.
+OPAQUE = "strata_opaque"
+
+
+class _Span(types.SimpleIteratorType):
+    """Three words on the stack: the next value, the end and the step."""
+
+
+_SPAN = _Span("span", INT)
+
+
+@register_model(_Span)
+class _SpanModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: _Span) -> None:
+        super().__init__(manager, kind, I32.as_pointer())
+
+
+@primitive
+def span(b: ir.IRBuilder, *bounds: Operand) -> Operand:
+    """Like `range` with a positive step, yielding Ints of 32 bits."""
+    values = [narrowed(b, bound).value for bound in bounds]
+    start, stop, step = [I32(0), *values, I32(1)] if len(values) == 1 else [*values, I32(1)][:3]
+    state = stack_array(b, I32, 3)
+    for index, value in enumerate((start, call(b, OPAQUE, I32, stop, traits=["readnone"]), step)):
+        b.store(value, cgutils.gep_inbounds(b, state, index))
+    return Operand(_SPAN, state)
+
+
+@lower_builtin("iternext", _Span)
+@iternext_impl(RefType.UNTRACKED)
+def _advance(context: Any, b: ir.IRBuilder, called: Any, values: list[ir.Value], result: Any) -> None:
+    current, stop, step = (b.load(cgutils.gep_inbounds(b, values[0], index)) for index in range(3))
+    result.set_valid(b.icmp_signed("<", current, stop))
+    result.yield_(current)
+    b.store(b.add(current, step, flags=["nsw"]), values[0])
+
+
+@primitive
+def lane(b: ir.IRBuilder) -> Operand:
+    """0 to 15."""
+    return Operand(INTS, FORM.lane(b))
+
+
+@primitive
+def team(b: ir.IRBuilder) -> Operand:
+    """This team's number within its group."""
+    return Operand(INT, FORM.team(b))
+
+
+@primitive
+def num_teams(b: ir.IRBuilder) -> Operand:
+    """Teams in a group: 1 on a CPU."""
+    return Operand(INT, FORM.num_teams(b))
+
+
+@primitive
+def group(b: ir.IRBuilder) -> Operand:
+    """This group's number within the launch."""
+    return Operand(INT, FORM.group(b))
+
+
+@primitive
+def unit(b: ir.IRBuilder) -> Operand:
+    """This team's number within the launch, for kernels whose teams work alone."""
+    return Operand(INT, b.add(b.mul(FORM.group(b), FORM.num_teams(b)), FORM.team(b)))
+
+
+@primitive
+def group_barrier(b: ir.IRBuilder) -> None:
+    """Every team of the group must reach it."""
+    FORM.barrier(b, whole_group=True)
+
+
+@primitive
+def team_barrier(b: ir.IRBuilder) -> None:
+    """Lets a team's lanes see what the others of them wrote to shared memory."""
+    FORM.barrier(b, whole_group=False)

@@ -1,0 +1,27 @@
+"""Sizes that kernels and plans must agree on. This module alone of the package is safe to import without a compiler."""
+
+LANES = 16
+
+# Activations reach a matrix in blocks of 32 values: as they are, or as 32 bytes and four floats.
+BLOCK = 32
+BLOCK_WORDS = {"f32": 32, "int8": 12}
+
+# The order of sums. A dot product is cut into segments, whose sums are added in order.
+SEGMENT = 256
+# Attended positions are cut into runs. Run r joins strand r mod STRANDS, and the strands are merged in order.
+RUN = 32
+STRANDS = 64
+# Floats before the values in a record of partial attention.
+RECORD_HEAD = 16
+
+# Positions in a page of K/V.
+PAGE = 64
+
+# The most teams in a group of any kernel, which sizes shared memory.
+MAX_TEAMS = 16
+
+# A pass is described by words on the device: its number of rows, then a slot and a position for each row.
+ROW_COUNT, ROW_SLOT, ROW_POSITION, ROW_WORDS = 0, 1, 2, 2
+
+# A shortlist of logits has five words for each class of tokens: two ids, then the three best logits.
+SHORTLIST_CLASSES, SHORTLIST_FIELDS = 1024, 5

@@ -1,0 +1,84 @@
+"""A model's sizes, read from its metadata and checked."""
+
+import hashlib
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from strata.errors import StrataError
+from strata.model.file import ModelFile
+
+MAX_HEAD_SIZE = 512
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """`width` is that of a hidden row, and RoPE turns the first `rope_size` values of each head."""
+
+    architecture: str
+    num_layers: int
+    width: int
+    ffn_width: int
+    num_heads: int
+    num_kv_heads: int
+    head_size: int
+    rope_size: int
+    rope_base: float
+    epsilon: float
+    vocab_size: int
+    context_length: int
+
+
+def read_geometry(model: ModelFile) -> Geometry:
+    architecture = model.metadata["general.architecture"]
+
+    def number(key: str, kind: type, default: float | None = None) -> Any:
+        value = model.metadata.get(f"{architecture}.{key}", default)
+        if isinstance(value, np.ndarray) and len(set(value)) == 1:  # One entry for each layer, all alike.
+            value = value[0].item()
+        if not isinstance(value, kind | int) or not 0 < value < math.inf:
+            found = "is missing" if value is None else f"is {value!r:.60}"
+            raise unusable(model, f"{architecture}.{key} {found}, and must be one positive {kind.__name__}")
+        return kind(value)
+
+    width, num_heads = number("embedding_length", int), number("attention.head_count", int)
+    head_size = number("attention.key_length", int, width // num_heads)
+    embedding = model.tensors.get("token_embd.weight")
+    if embedding is None:
+        raise unusable(model, "the tensor token_embd.weight is missing")
+    geometry = Geometry(
+        architecture=architecture,
+        num_layers=number("block_count", int),
+        width=width,
+        ffn_width=number("feed_forward_length", int),
+        num_heads=num_heads,
+        num_kv_heads=number("attention.head_count_kv", int, num_heads),
+        head_size=head_size,
+        rope_size=number("rope.dimension_count", int, head_size),
+        rope_base=number("rope.freq_base", float, 10000.0),
+        epsilon=number("attention.layer_norm_rms_epsilon", float),
+        vocab_size=embedding.num_rows,
+        context_length=number("context_length", int),
+    )
+    if num_heads % geometry.num_kv_heads:
+        raise unusable(model, f"{num_heads} heads cannot share {geometry.num_kv_heads} K/V heads evenly")
+    if head_size > MAX_HEAD_SIZE or number("attention.value_length", int, head_size) != head_size:
+        raise unusable(model, f"keys and values must have one length, of at most {MAX_HEAD_SIZE}")
+    if geometry.rope_size % 2 or geometry.rope_size > head_size:
+        raise unusable(model, f"RoPE cannot turn {geometry.rope_size} values of a head of {head_size}")
+    return geometry
+
+
+def unusable(model: ModelFile, reason: str) -> StrataError:
+    return StrataError(f"Cannot run {model.source}: {reason}. Convert the model again, or use another file.")
+
+
+def fingerprint(model: ModelFile, geometry: Geometry) -> str:
+    """Tells models apart by their sizes, their tensors' types and one row of each, however they are cut into shards."""
+    digest = hashlib.sha256(repr(geometry).encode())
+    for name, tensor in sorted(model.tensors.items()):
+        digest.update(f"{name} {tensor.type.name} {tensor.shape}".encode())
+        digest.update(tensor.read_rows(tensor.num_rows // 2, tensor.num_rows // 2 + 1).tobytes())
+    return digest.hexdigest()[:16]

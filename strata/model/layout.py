@@ -1,0 +1,97 @@
+"""Weights as the kernels read them: tiles of 16 rows, interleaved so that lanes read neighbouring bytes."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from strata.device.target import Target
+from strata.errors import StrataError
+from strata.kernels.sizes import BLOCK, LANES
+from strata.model.file import Tensor, TensorType
+
+FLOAT_TYPES = ("F32", "F16", "BF16")
+# For each quantized type, the bytes of scales at the front of a block that move to its end.
+_LEADING_BYTES = {"Q8_0": 2, "Q4_0": 2, "Q4_K": 0, "Q5_K": 0, "Q6_K": 0, "IQ4_XS": 8}
+MATRIX_TYPES = (*FLOAT_TYPES, *_LEADING_BYTES)
+
+_PIECE_BYTES = 1 << 20
+
+
+def rounded_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
+
+
+def check_matrix_type(tensor: Tensor) -> None:
+    if tensor.type.name not in MATRIX_TYPES:
+        raise StrataError(
+            f"The tensor {tensor.name} has type {tensor.type.name}, which Strata has no kernel for. "
+            f"Use a file whose matrices are among {', '.join(MATRIX_TYPES)}."
+        )
+
+
+@dataclass(frozen=True)
+class PaddedRows:
+    """A matrix whose rows come in sets of `set_rows`, such as heads, each followed by zero rows up to `padded_rows`."""
+
+    tensor: Tensor
+    set_rows: int
+    padded_rows: int
+
+    def __post_init__(self) -> None:
+        assert self.padded_rows % LANES == 0 and self.tensor.num_rows % self.set_rows == 0
+
+    @classmethod
+    def whole(cls, tensor: Tensor) -> "PaddedRows":
+        """One set, padded so that the product can be another matrix's input."""
+        return cls(tensor, tensor.num_rows, rounded_up(tensor.num_rows, BLOCK))
+
+    @property
+    def num_rows(self) -> int:
+        return self.tensor.num_rows // self.set_rows * self.padded_rows
+
+    @property
+    def row_bytes(self) -> int:
+        """A float row is padded with zeros to whole blocks."""
+        kind = self.tensor.type
+        return rounded_up(self.tensor.shape[-1], BLOCK) // kind.block_values * kind.block_bytes
+
+    def pad(self, values: np.ndarray) -> np.ndarray:
+        """A vector with one value for each row of the tensor, with zeros for the added rows."""
+        return np.pad(values.reshape(-1, self.set_rows), ((0, 0), (0, self.padded_rows - self.set_rows))).ravel()
+
+    def tiles(self, target: Target) -> Iterator[np.ndarray]:
+        """The laid-out bytes, in pieces small enough to stay in the processor's cache."""
+        step = rounded_up(-(-_PIECE_BYTES // self.row_bytes), LANES)
+        for first in range(0, self.tensor.num_rows, self.set_rows):
+            for start in range(0, self.padded_rows, step):
+                count = min(step, self.padded_rows - start)
+                stored = self.tensor.read_rows(*(first + min(n, self.set_rows) for n in (start, start + count)))
+                if stored.shape != (count, self.row_bytes):
+                    stored = np.pad(stored, ((0, count - len(stored)), (0, self.row_bytes - stored.shape[1])))
+                yield interleave(stored, self.tensor.type, target)
+
+
+def interleave(rows: np.ndarray, kind: TensorType, target: Target) -> np.ndarray:
+    """Whole tiles of rows (uint8, as in the file) in the order that `strata.kernels.formats` describes."""
+    if kind.name in FLOAT_TYPES:
+        block_bytes, leading, element_bytes = rows.shape[1], 0, kind.block_bytes
+    else:
+        block_bytes, leading, element_bytes = kind.block_bytes, _LEADING_BYTES[kind.name], 4
+    blocks = rows.reshape(len(rows) // LANES, LANES, -1, block_bytes)
+    whole = (block_bytes - leading) // 16 * 16
+    rest = blocks[..., :leading] if leading else blocks[..., whole:]
+    tiles = np.empty((len(blocks), blocks.shape[2], LANES * block_bytes), np.uint8)
+    _transpose(
+        blocks[..., leading : leading + whole], tiles[..., : LANES * whole], 16 if target.is_gpu else element_bytes
+    )
+    if rest.size:
+        _transpose(rest, tiles[..., LANES * whole :], min(rest.shape[-1], 4))
+    return tiles
+
+
+def _transpose(source: np.ndarray, destination: np.ndarray, run_bytes: int) -> None:
+    """From (tile, lane, block, bytes) to (tile, block, bytes), with the lanes alternating every `run_bytes`."""
+    run = {2: np.uint16, 4: np.uint32, 16: "V16"}[run_bytes]
+    runs = source.view(run).transpose(0, 2, 3, 1)
+    destination.view(run).reshape(runs.shape)[...] = runs

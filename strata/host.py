@@ -33,9 +33,9 @@ def sycl_interface(dpctl_folder: Path) -> ctypes.CDLL:
     return ctypes.CDLL(str(dpctl_folder / "libDPCTLSyclInterface.so.0"))
 
 
-def compiler_environment() -> dict[str, str]:
-    """The environment of a process that imports numba-dpex, whose dependencies resist preloading."""
-    return {**os.environ, "LD_LIBRARY_PATH": _prepended(_LIBRARIES, "LD_LIBRARY_PATH")}
+def environment_with_libraries(folder: Path = _LIBRARIES) -> dict[str, str]:
+    """The environment of a child process that needs the libraries in `folder`; by default, Intel's."""
+    return {**os.environ, "LD_LIBRARY_PATH": _prepended(folder, "LD_LIBRARY_PATH")}
 
 
 def has_nvidia_driver() -> bool:

@@ -4,6 +4,7 @@ import hashlib
 import importlib.util
 import json
 import logging
+import os
 import subprocess
 import sys
 from collections import deque
@@ -85,7 +86,9 @@ def _compile_in_parallel(target: Target, kernels: list[Kernel]) -> None:
 def _feed_compiler(target: Target, queue: deque[Kernel], bar: tqdm) -> None:
     """Start one compiler and hand it kernels until none is left."""
     command = [sys.executable, "-P", "-W", "ignore", "-m", "strata.device.compiler"]
-    environment = {**host.compiler_environment(), "STRATA_COMPILER_TARGET": target.name}
+    # numba-dpex's dependencies resist the preloading that serves the SYCL runtime.
+    environment = host.environment_with_libraries()
+    environment |= {"STRATA_COMPILER_TARGET": target.name, "PYTHONPATH": os.pathsep.join(sys.path)}
     pipe = subprocess.PIPE
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=environment) as child, suppress(IndexError):
         assert child.stdin and child.stdout

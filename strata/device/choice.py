@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 from strata import host
 from strata.device.device import Device
-from strata.device.target import TARGETS, cpu_targets
+from strata.device.target import TARGETS, Target, cpu_targets
 from strata.errors import StrataError
 
 # Below this an Intel GPU is a small integrated one, no faster than the processor beside it.
 _MIN_COMPUTE_UNITS = 96
+_GPU_TARGETS = {"cuda": "nvidia", "level_zero": "intel-gpu", "opencl": "intel-gpu"}
 
 
 class Choice(NamedTuple):
@@ -21,6 +22,12 @@ class Choice(NamedTuple):
     description: str
     rank: int
     open: Callable[[str], Device]
+
+
+def target_of(name: str) -> Target:
+    """What kernels must be compiled for to run on the device called `name`. A GPU need not be present."""
+    backend = name.partition(":")[0]
+    return TARGETS[_GPU_TARGETS[backend]] if backend in _GPU_TARGETS else open_device(name).target
 
 
 def open_device(name: str = "auto") -> Device:

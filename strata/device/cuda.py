@@ -62,8 +62,11 @@ class CudaDevice(Device):
         self._enter()
         if array.nbytes:
             _checked(driver.cuMemcpyDtoHAsync(array.ctypes.data, place.address, array.nbytes, self._stream))
-        _checked(driver.cuStreamSynchronize(self._stream))
+        self.wait()
         return array
+
+    def wait(self) -> None:
+        _checked(driver.cuStreamSynchronize(self._stream))
 
     def copy(self, destination: Buffer, source: Buffer) -> None:
         self._enter()

@@ -40,6 +40,10 @@ class Device(ABC):
         """A function that queues the launches, whose kernels must be compiled and whose buffers allocated."""
 
     @abstractmethod
+    def wait(self) -> None:
+        """Wait for all queued work."""
+
+    @abstractmethod
     def copy(self, destination: Buffer, source: Buffer) -> None:
         """Queue a copy of a whole buffer."""
 

@@ -119,7 +119,10 @@ class SyclDevice(Device):
         return array
 
     def copy(self, destination: Buffer, source: Buffer) -> None:
-        self._transfer(destination.address, source.address, source.num_bytes)
+        self._queued_copy(destination.address, source.address, source.num_bytes)
+
+    def wait(self) -> None:
+        _call("DPCTLQueue_Wait", self._handle)
 
     def prepare(self, launches: Sequence[Launch]) -> Callable[[], None]:
         table = np.zeros((len(launches), 6), np.uint64)
@@ -148,7 +151,7 @@ class SyclDevice(Device):
         return replay
 
     def close(self) -> None:
-        self._queue.wait()
+        self.wait()
         while self._allocations:
             _call("DPCTLfree_with_queue", self._allocations.popitem()[0], self._handle)
 
@@ -164,13 +167,16 @@ class SyclDevice(Device):
     def _transfer(self, destination: int, source: int, num_bytes: int) -> None:
         if self._device.is_cpu:
             # The CPU device's memory is the host's, and a queued copy would only wake its threads.
-            _call("DPCTLQueue_Wait", self._handle)
+            self.wait()
             ctypes.memmove(destination, source, num_bytes)
-            return
+        else:
+            self._queued_copy(destination, source, num_bytes)
+            self.wait()
+
+    def _queued_copy(self, destination: int, source: int, num_bytes: int) -> None:
         event = _call("DPCTLQueue_Memcpy", self._handle, destination, source, num_bytes)
         if not event:
             raise RuntimeError(f"{self.name} refused a copy of {num_bytes} bytes")
-        _call("DPCTLEvent_Wait", event)
         _call("DPCTLEvent_Delete", event)
 
     def _kernel(self, kernel: Kernel) -> Any:

@@ -40,12 +40,11 @@ from strata.kernels.lanes import (
     to_float,
     uniform,
 )
-from strata.kernels.sizes import BLOCK, BLOCK_WORDS, LANES, ROW_COUNT, SEGMENT
+from strata.kernels.sizes import BLOCK, BLOCK_WORDS, LANES, PREFETCH_BYTES, ROW_COUNT, SEGMENT
 
 _SEGMENT_BLOCKS = SEGMENT // BLOCK
 _FLOAT_TYPES = {"F32": (as_reals, 4), "F16": (as_halves, 2), "BF16": (as_bfloats, 2)}
 _CACHE_LINE = 64
-_PREFETCH_BYTES = 2048
 
 
 def _quantized_segment(weight_type: str, tiles: int, columns: int, rolled: bool) -> tuple[Any, int]:
@@ -59,7 +58,7 @@ def _quantized_segment(weight_type: str, tiles: int, columns: int, rolled: bool)
     @device_func
     def add_block(sums: Registers, stored: Bytes, part: Int, x: Reals, num_columns: Int) -> None:
         for line in range(0, part_bytes, _CACHE_LINE):
-            prefetch(stored, _PREFETCH_BYTES + part * part_bytes + line)
+            prefetch(stored, PREFETCH_BYTES + part * part_bytes + line)
         codes = int_registers(8)
         scale, offset, second_scale, second_offset = decode(stored, part, codes)
         for column in each_column(num_columns if rolled else columns):
@@ -101,7 +100,7 @@ def _float_segment(weight_type: str, tiles: int, columns: int) -> tuple[Any, int
             for tile in range(tiles):
                 stored = weights + (stride * tile + i * step_bytes)
                 for line in range(0, step_bytes, _CACHE_LINE):
-                    prefetch(stored, _PREFETCH_BYTES + line)
+                    prefetch(stored, PREFETCH_BYTES + line)
                 for k in range(step):
                     weight = load_interleaved(as_elements(stored), k)
                     for column in range(columns):

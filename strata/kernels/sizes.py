@@ -17,6 +17,9 @@ RECORD_HEAD = 16
 # Positions in a page of K/V.
 PAGE = 64
 
+# How far ahead of its reads a CPU asks for weights.
+PREFETCH_BYTES = 2048
+
 # The most teams in a group of any kernel, which sizes shared memory.
 MAX_TEAMS = 16
 

@@ -69,6 +69,9 @@ class Stage(Protocol):
         Raises StrataError, with no slot changed, if the batch does not fit the slots or the limits.
         """
 
+    def digests(self, slot: int) -> list[bytes]:
+        """For each layer, a digest of the slot's state: the same wherever, and in whatever batches, it was computed."""
+
     def close(self) -> None:
         """Release the stage's memory or connection."""
 

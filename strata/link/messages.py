@@ -87,6 +87,24 @@ def decode_result(reply: pb.Reply, following: Iterator[bytes], num_rows: int, ro
     return _read_rows(reply, following, num_rows, row_width)
 
 
+def encode_inspect(slot: int) -> bytes:
+    return pb.Request(inspect=pb.Inspect(slot=slot)).SerializeToString()
+
+
+def decode_inspect(request: pb.Request, info: StageInfo) -> int:
+    _check_slot(request.inspect.slot, info)
+    return request.inspect.slot
+
+
+def encode_digests(digests: Sequence[bytes]) -> bytes:
+    return pb.Reply(digests=pb.Digests(layers=digests)).SerializeToString()
+
+
+def decode_digests(reply: pb.Reply) -> list[bytes]:
+    _expect(reply, "digests")
+    return list(reply.digests.layers)
+
+
 def encode_refusal(reason: str) -> bytes:
     return pb.Reply(refusal=pb.Refusal(reason=printable(reason))).SerializeToString()
 
@@ -102,12 +120,16 @@ def _expect(message: _Envelope, kind: str) -> None:
         raise StrataError(f"expected a {kind}, but got {description}.")
 
 
+def _check_slot(slot: int, info: StageInfo) -> None:
+    if slot >= info.num_slots:
+        raise StrataError(f"slot {slot} does not exist: the worker has {info.num_slots}. Raise --batch.")
+
+
 def _check_limits(spans: Sequence[Span], info: StageInfo) -> None:
     """Bound every count before memory is set aside for it. What the slots hold is the stage's to check."""
     check_spans(spans)
     for span in spans:
-        if span.slot >= info.num_slots:
-            raise StrataError(f"slot {span.slot} does not exist: the worker has {info.num_slots}. Raise --batch.")
+        _check_slot(span.slot, info)
         length = max(span.position + span.num_rows, span.num_accepted + span.num_dropped)
         if length > info.max_context:
             raise StrataError(

@@ -41,7 +41,7 @@ class HeadLayout:
 
 
 class Head:
-    """The final norm and the output matrix. It owns `device`, and closes it."""
+    """The final norm and the output matrix."""
 
     def __init__(self, model: Model, device: Device, reserve_mib: int = 0) -> None:
         self._device, self._vocab_size = device, model.geometry.vocab_size
@@ -69,9 +69,6 @@ class Head:
             if np.count_nonzero(sure) >= count:
                 return fields[:2].view(np.int32)[sure], fields[2:4][sure]
         return np.arange(self._vocab_size), self._read_logits(1)[0]
-
-    def close(self) -> None:
-        self._device.close()
 
     def _replay(self, rows: np.ndarray) -> None:
         unplaced = [0] * len(rows)

@@ -66,20 +66,32 @@ class RemoteStage:
             batch = self._unanswered.popleft()
             timeout_s = self._timeouts.batch_s + self._timeouts.batch_s_per_row * len(batch.rows)
             replies = iter(lambda: self._connection.receive(timeout_s), None)
-            try:
+            with self._ending_on_error():
                 reply = messages.parse(pb.Reply, next(replies))
                 if not reply.HasField("refusal"):
                     self.compute_s += reply.result.compute_s
                     return messages.decode_result(reply, replies, batch.num_returned, self.info.row_width)
-            except BaseException as error:
-                # What is left of this reply would be taken for the next one.
-                self._end(str(error) if isinstance(error, StrataError) else "the link was closed by an interruption.")
-                raise
             raise StrataError(messages.printable(reply.refusal.reason))
+
+    def digests(self, slot: int) -> list[bytes]:
+        assert not self._unanswered
+        with _naming(self.address), self._ending_on_error():
+            self._check_open()
+            self._connection.send([messages.encode_inspect(slot)])
+            return messages.decode_digests(_reply(self._connection, self._timeouts.batch_s))
 
     def close(self) -> None:
         """Free the worker for another main process. Also ends a wait in another thread."""
         self._end("the link is closed.")
+
+    @contextmanager
+    def _ending_on_error(self) -> Iterator[None]:
+        """For reading a reply: what an error left of it would be taken for the next one."""
+        try:
+            yield
+        except BaseException as error:
+            self._end(str(error) if isinstance(error, StrataError) else "the link was closed by an interruption.")
+            raise
 
     def _end(self, reason: str) -> None:
         self._failure = self._failure or reason
@@ -115,7 +127,7 @@ def connect_stages(
             on_error.callback(connection.close)
             connection.send([messages.encode_hello(pb.Request, wanted)])
             with _naming(address):
-                first_replies.append((connection, _handshake_reply(connection, timeouts.connect_s)))
+                first_replies.append((connection, _reply(connection, timeouts.connect_s)))
         stages = [
             RemoteStage(connection, _await_hello(connection, reply, wanted), timeouts)
             for connection, reply in first_replies
@@ -130,13 +142,13 @@ def _await_hello(connection: Connection, reply: pb.Reply, wanted: StageInfo) -> 
         while reply.HasField("wait"):
             if reply.wait.reason:
                 log.info("waiting for worker %s: %s", connection.address, messages.printable(reply.wait.reason))
-            reply = _handshake_reply(connection, math.inf)
+            reply = _reply(connection, math.inf)
         info = messages.decode_hello(reply)
         check_worker(info, wanted)
     return info
 
 
-def _handshake_reply(connection: Connection, timeout_s: float) -> pb.Reply:
+def _reply(connection: Connection, timeout_s: float) -> pb.Reply:
     reply = messages.parse(pb.Reply, connection.receive(timeout_s))
     if reply.HasField("refusal"):
         raise StrataError(messages.printable(reply.refusal.reason))

@@ -1,17 +1,19 @@
 """The attention block: its K/V pages, its rotation table and its launches."""
 
+import hashlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from strata.device.device import Device
 from strata.device.plan import Buffer, Kernel, Launch
 from strata.device.target import Target
 from strata.kernels.sizes import BLOCK, LANES, PAGE, RECORD_HEAD, STRANDS
 from strata.model.blocks import NormedProjection, blocks_per_team
 from strata.model.geometry import Geometry
-from strata.model.layout import rounded_up
+from strata.model.layout import interleaved_run_bytes, rounded_up
 from strata.model.projection import MAX_WINDOW, Projection
 from strata.model.workspace import Workspace
 
@@ -89,6 +91,21 @@ class Attention:
                 *(work.rows, records, out, num_records, g.num_heads, g.head_size, step, panel),
             )
         yield from work.multiply(self._output, width, into_hidden=True)
+
+    def digest(self, device: Device, pages: Sequence[int], length: int) -> bytes:
+        """The SHA-256 of the keys and values of the first `length` positions in `pages`, whatever their layout."""
+        num_heads, head_size = self._geometry.num_kv_heads, padded_head_size(self._geometry)
+        cell = np.dtype(f"<u{KV_BYTES[self._pages.kv_type]}")
+        run = interleaved_run_bytes(device.target, cell.itemsize) // cell.itemsize
+        digest = hashlib.sha256()
+        for start, page in zip(range(0, length, PAGE), pages, strict=False):
+            keys = np.empty((num_heads, PAGE // LANES, head_size // run, LANES, run), cell)
+            values = np.empty((num_heads, PAGE, head_size), cell)
+            device.read(self._keys.at(page * keys.nbytes), keys)
+            device.read(self._values.at(page * values.nbytes), values)
+            cells = np.stack([keys.swapaxes(2, 3).reshape(values.shape), values])
+            digest.update(cells.transpose(2, 0, 1, 3)[: length - start].tobytes())
+        return digest.digest()
 
 
 def _register_tile(target: Target, width: int, heads_per_kv_head: int, num_vectors: int) -> tuple[int, int]:

@@ -72,6 +72,11 @@ class PaddedRows:
                 yield interleave(stored, self.tensor.type, target)
 
 
+def interleaved_run_bytes(target: Target, element_bytes: int) -> int:
+    """How many bytes of one lane come before the next lane's."""
+    return 16 if target.is_gpu else element_bytes
+
+
 def interleave(rows: np.ndarray, kind: TensorType, target: Target) -> np.ndarray:
     """Whole tiles of rows (uint8, as in the file) in the order that `strata.kernels.formats` describes."""
     if kind.name in FLOAT_TYPES:
@@ -83,7 +88,9 @@ def interleave(rows: np.ndarray, kind: TensorType, target: Target) -> np.ndarray
     rest = blocks[..., :leading] if leading else blocks[..., whole:]
     tiles = np.empty((len(blocks), blocks.shape[2], LANES * block_bytes), np.uint8)
     _transpose(
-        blocks[..., leading : leading + whole], tiles[..., : LANES * whole], 16 if target.is_gpu else element_bytes
+        blocks[..., leading : leading + whole],
+        tiles[..., : LANES * whole],
+        interleaved_run_bytes(target, element_bytes),
     )
     if rest.size:
         _transpose(rest, tiles[..., LANES * whole :], min(rest.shape[-1], 4))

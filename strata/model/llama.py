@@ -1,9 +1,11 @@
 """The `llama` architecture: which tensors it has, and which blocks they make."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
+from strata.device.plan import Launch
 from strata.device.target import Target
 from strata.model.attention import Attention, Pages, Rotation, padded_head_size
 from strata.model.blocks import FeedForward, NormedProjection
@@ -12,6 +14,17 @@ from strata.model.geometry import Geometry, read_geometry, unusable
 from strata.model.layout import PaddedRows, check_matrix_type
 from strata.model.projection import Projection
 from strata.model.tensor_types import decode_rows
+from strata.model.workspace import Workspace
+
+
+@dataclass(frozen=True)
+class Layer:
+    attention: Attention
+    feed_forward: FeedForward
+
+    def launches(self, work: Workspace, width: int) -> Iterator[Launch]:
+        yield from self.attention.launches(work, width)
+        yield from self.feed_forward.launches(work, width)
 
 
 class Llama:
@@ -24,17 +37,17 @@ class Llama:
         self._check_tensors()
         self.embedding = file.tensors["token_embd.weight"]
 
-    def layers(self, target: Target, begin: int, end: int, pages: Pages) -> list[Attention | FeedForward]:
-        """The blocks of layers [begin, end), in order."""
+    def layers(self, target: Target, begin: int, end: int, pages: Pages) -> list[Layer]:
+        """Layers [begin, end), in order."""
         divisors = self._vector("rope_freqs.weight") if "rope_freqs.weight" in self.file.tensors else 1.0
         rotation = Rotation.of(self.geometry, divisors)
-        blocks: list[Attention | FeedForward] = []
+        layers = []
         for prefix in (f"blk.{layer}." for layer in range(begin, end)):
             qkv = self._normed(target, prefix, "attn_norm", "attn_q", "attn_k", "attn_v")
             gate_up = self._normed(target, prefix, "ffn_norm", "ffn_gate", "ffn_up")
-            blocks.append(Attention(self.geometry, pages, rotation, qkv, self._stack(target, prefix, "attn_output")))
-            blocks.append(FeedForward(gate_up, self._stack(target, prefix, "ffn_down")))
-        return blocks
+            attention = Attention(self.geometry, pages, rotation, qkv, self._stack(target, prefix, "attn_output"))
+            layers.append(Layer(attention, FeedForward(gate_up, self._stack(target, prefix, "ffn_down"))))
+        return layers
 
     def head(self, target: Target) -> NormedProjection:
         return self._normed(

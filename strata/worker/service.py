@@ -43,8 +43,11 @@ class Service:
             info = yield from self._greet(requests, context, peer)
             log.info("serving the main process at %s", peer)
             for data in requests:
-                batch = messages.decode_batch(messages.parse(pb.Request, data), requests, info)
-                yield from self._answer(batch, context)
+                request = messages.parse(pb.Request, data)
+                if request.HasField("inspect"):
+                    yield self._inspect(messages.decode_inspect(request, info))
+                else:
+                    yield from self._answer(messages.decode_batch(request, requests, info), context)
         except grpc.RpcError:
             log.debug("the stream from %s broke", peer)
         except StrataError as error:
@@ -108,6 +111,10 @@ class Service:
             log.warning("refused a batch: %s", error)
             return iter([messages.encode_refusal(str(error))])
         return messages.encode_result(rows, time.perf_counter() - start)
+
+    def _inspect(self, slot: int) -> bytes:
+        with self._stage_lock:
+            return messages.encode_digests(self.stage.result().digests(slot))
 
     def _run(self, batch: Batch, context: grpc.ServicerContext) -> np.ndarray:
         with self._stage_lock:

@@ -59,9 +59,9 @@ class StageLayout:
         max_rows = min(options.prefill, options.num_slots * options.max_context)
         self.pages = Pages(options.kv_type, options.num_slots, options.max_context)
         self.work = Workspace(target, model.geometry.width, max_rows)
-        blocks = model.layers(target, begin, end, self.pages)
+        self.layers = model.layers(target, begin, end, self.pages)
         self.launches = {
-            width: [launch for block in blocks for launch in block.launches(self.work, width)]
+            width: [launch for layer in self.layers for launch in layer.launches(self.work, width)]
             for width in plan_widths(max_rows)
         }
 
@@ -91,6 +91,10 @@ class DeviceStage:
         cuts = [slice(start, start + step) for start in range(0, len(slots), step)]
         results = [self._pass(batch.rows[cut], slots[cut], positions[cut], wanted[cut]) for cut in cuts]
         return np.concatenate(results or [batch.rows])
+
+    def digests(self, slot: int) -> list[bytes]:
+        pages, length = self._page_table.reshape(self.info.num_slots, -1)[slot], self._slots.length(slot)
+        return [layer.attention.digest(self._device, pages.tolist(), length) for layer in self._layout.layers]
 
     def close(self) -> None:
         self._device.close()

@@ -1,0 +1,37 @@
+"""The `strata` command. Each command's module is imported only when it runs, which keeps start-up short."""
+
+import importlib
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+from strata.cli.parser import build_parser
+from strata.errors import StrataError
+
+_USER_ERROR, _INTERRUPTED, _BROKEN_PIPE = 2, 130, 141
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    # NumPy does only small work here, and its library's idle threads would spin on the cores that kernels need.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    logger = logging.getLogger("strata")
+    if not logger.handlers:
+        logger.addHandler(logging.StreamHandler())
+    logger.setLevel(logging.INFO)
+    try:
+        arguments = build_parser().parse_args(argv)
+        module, _, function = arguments.handler.partition(":")
+        getattr(importlib.import_module(f"strata.cli.{module}"), function)(arguments)
+        sys.stdout.flush()
+    except StrataError as error:
+        print(f"strata: {error}", file=sys.stderr)
+        return _USER_ERROR
+    except KeyboardInterrupt:
+        print(file=sys.stderr)
+        return _INTERRUPTED
+    except BrokenPipeError:
+        # Whoever read the output has seen enough. Python would try to flush it again on leaving.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _BROKEN_PIPE
+    return 0

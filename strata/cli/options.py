@@ -1,0 +1,39 @@
+"""From parsed arguments to the model and the frozen options that the rest of Strata takes."""
+
+from argparse import Namespace
+
+from strata.main.placement import Placement
+from strata.measure.synth import SYNTH_PREFIX, synthetic_model
+from strata.model.architectures import Model, model_of
+from strata.model.gguf_reader import open_gguf
+from strata.model.hub import DEFAULT_MODEL, locate_model
+from strata.worker.stage import StageOptions
+
+
+def open_model(name: str | None) -> Model:
+    name = DEFAULT_MODEL if name is None else name
+    return model_of(synthetic_model(name) if name.startswith(SYNTH_PREFIX) else open_gguf(locate_model(name)))
+
+
+def stage_options(arguments: Namespace) -> StageOptions:
+    return StageOptions(
+        max_context=arguments.max_context,
+        num_slots=arguments.batch,
+        prefill=arguments.prefill,
+        kv_type=arguments.kv,
+        reserve_mib=arguments.vram_reserve_mib,
+    )
+
+
+def placement(arguments: Namespace) -> Placement:
+    num_local_workers = arguments.local_workers
+    if num_local_workers is None:
+        num_local_workers = 0 if arguments.remote_stage else max(len(arguments.layer_split), 1)
+    return Placement(
+        device=arguments.device,
+        main_device=arguments.main_device,
+        num_local_workers=num_local_workers,
+        remote_stages=arguments.remote_stage,
+        layer_split=arguments.layer_split,
+        stage=stage_options(arguments),
+    )

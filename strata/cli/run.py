@@ -1,0 +1,152 @@
+"""`strata run`: answer one prompt, or chat in the terminal."""
+
+import json
+import logging
+import secrets
+import sys
+import time
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, fields
+
+from strata.cli.inputs import read_prompt_ids
+from strata.cli.options import open_model, placement
+from strata.errors import StrataError
+from strata.main.chat import ChatTemplate
+from strata.main.engine import Engine, check_tokens
+from strata.main.sampler import SamplingOptions
+from strata.main.tokenizer import Tokenizer
+from strata.model.architectures import Model
+
+log = logging.getLogger(__name__)
+
+# Control characters other than tab and newline, which a model must not be able to drive a terminal with.
+_CONTROLS = dict.fromkeys({*range(32), *range(127, 160)} - {9, 10})
+
+
+@dataclass(frozen=True)
+class _Answer:
+    """`tokens` ends with the stop token, if one came; `text` leaves it out."""
+
+    tokens: list[int]
+    text: str
+    prompt_tokens: int
+    prompt_tok_s: float
+    decode_tok_s: float
+
+
+class _Answerer:
+    """Answers prompts as the options say, showing the text as it comes unless JSON is wanted."""
+
+    def __init__(self, arguments: Namespace, model: Model) -> None:
+        metadata = model.file.metadata
+        chosen = {field.name: getattr(arguments, field.name) for field in fields(SamplingOptions)}
+        chosen["seed"] = secrets.randbits(32) if arguments.seed is None else arguments.seed
+        self._sampling = SamplingOptions.from_metadata(metadata, **chosen)
+        self._max_tokens, self._is_quiet = arguments.max_tokens, arguments.json
+        try:
+            self.tokenizer: Tokenizer | None = Tokenizer(metadata)
+        except StrataError:
+            if not arguments.prompt_ids:
+                raise
+            log.warning("this model's tokenizer is not one that Strata has, so the answer is shown as ids")
+            self.tokenizer = None
+        self._stop_ids = self.tokenizer.stop_ids if self.tokenizer and not arguments.ignore_eos else frozenset()
+
+    def answer(self, engine: Engine, prompt: list[int]) -> _Answer:
+        stream = self.tokenizer.stream() if self.tokenizer else None
+        tokens, pieces, times = [], [], [time.perf_counter()]
+        for token in engine.generate(prompt, self._max_tokens, self._sampling, self._stop_ids):
+            times.append(time.perf_counter())
+            tokens.append(token)
+            if token not in self._stop_ids:
+                pieces.append(self._show(stream.push(token) if stream else f"{token} "))
+        pieces.append(self._show(stream.flush() if stream else ""))
+        self._show("\n")
+        if len(prompt) + len(tokens) == engine.max_context and tokens[-1] not in self._stop_ids:
+            log.warning("the answer filled the context of %d tokens; --max-context raises it", engine.max_context)
+        decode_tok_s = (len(tokens) - 1) / (times[-1] - times[1]) if len(tokens) > 1 else 0.0
+        return _Answer(tokens, "".join(pieces), len(prompt), len(prompt) / (times[1] - times[0]), decode_tok_s)
+
+    def _show(self, text: str) -> str:
+        if not self._is_quiet:
+            print(text.translate(_CONTROLS) if sys.stdout.isatty() else text, end="", flush=True)
+        return text
+
+
+def run(arguments: Namespace) -> None:
+    is_chat = arguments.prompt is None and arguments.prompt_ids is None
+    if is_chat and (arguments.json or arguments.raw):
+        raise StrataError("--json and --raw need a prompt. Give -p TEXT or --prompt-ids FILE.")
+    if arguments.system is not None and (arguments.raw or arguments.prompt_ids):
+        raise StrataError("--system needs the chat template. Leave out --raw and --prompt-ids.")
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
+    where, model = placement(arguments), open_model(arguments.model)
+    answerer = _Answerer(arguments, model)
+    if is_chat:
+        encode = _chat_encoder(arguments, model, answerer)
+        with Engine(model, where) as engine:
+            _chat(engine, answerer, encode)
+        return
+
+    prompt = _prompt(arguments, model, answerer)
+    check_tokens(model, prompt, arguments.max_context, answer_room=1)
+    with Engine(model, where) as engine:
+        answer = answerer.answer(engine, prompt)
+        if arguments.json:
+            counts = {"windows": len(answer.tokens) - 1, "drafted": 0, "accepted": 0}
+            print(json.dumps(vars(answer) | counts | {"state_hash": engine.state_hash()}))
+    log.info(
+        "read %d tokens at %.1f a second, and wrote %d at %.1f",
+        *(answer.prompt_tokens, answer.prompt_tok_s, len(answer.tokens), answer.decode_tok_s),
+    )
+
+
+_Messages = list[dict[str, str]]
+
+
+def _chat_encoder(arguments: Namespace, model: Model, answerer: _Answerer) -> Callable[[_Messages], list[int]]:
+    assert answerer.tokenizer
+    template = ChatTemplate(model.file.metadata, answerer.tokenizer)
+    opening = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
+    return lambda messages: template.encode(opening + messages)
+
+
+def _prompt(arguments: Namespace, model: Model, answerer: _Answerer) -> list[int]:
+    if arguments.prompt_ids:
+        return read_prompt_ids(arguments.prompt_ids)
+    assert answerer.tokenizer
+    if arguments.raw:
+        return answerer.tokenizer.encode(arguments.prompt, add_bos=True)
+    return _chat_encoder(arguments, model, answerer)([{"role": "user", "content": arguments.prompt}])
+
+
+def _chat(engine: Engine, answerer: _Answerer, encode: Callable[[_Messages], list[int]]) -> None:
+    log.info("Type a message. /clear starts again, and Ctrl-D leaves.")
+    messages: _Messages = []
+    for line in _typed_lines():
+        if line == "/clear":
+            messages = []
+            continue
+        asked = [*messages, {"role": "user", "content": line}]
+        try:
+            prompt = encode(asked)
+            check_tokens(engine.model, prompt, engine.max_context, answer_room=1)
+        except StrataError as error:
+            log.error("%s The conversation is kept; /clear empties it.", error)
+            continue
+        messages = [*asked, {"role": "assistant", "content": answerer.answer(engine, prompt).text}]
+
+
+def _typed_lines() -> Iterator[str]:
+    sys.stdin.reconfigure(errors="replace")  # type: ignore[union-attr]
+    is_terminal = sys.stdin.isatty()
+    if is_terminal:
+        import readline  # noqa: F401  (it gives `input` editing and history)
+    while True:
+        try:
+            line = input("> " if is_terminal else "").strip()
+        except EOFError:
+            return
+        if line:
+            yield line

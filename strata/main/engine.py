@@ -1,0 +1,110 @@
+"""One conversation through a chain of stages and the head: read a prompt, then decode or score."""
+
+import hashlib
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack
+from typing import Self
+
+import numpy as np
+
+from strata.errors import StrataError
+from strata.link.batch import Batch, Span
+from strata.main.head import embed
+from strata.main.pipeline import Pipeline
+from strata.main.placement import Placement, open_parts
+from strata.main.sampler import SamplingOptions, num_candidates, pick
+from strata.model.architectures import Model
+
+_SLOT = 0
+
+
+def check_tokens(model: Model, tokens: Sequence[int], max_context: int, answer_room: int) -> None:
+    """Refuse tokens that the model lacks, or that leave less than `answer_room` of the context."""
+    if not tokens:
+        raise StrataError("The prompt has no tokens. Give some text.")
+    if len(tokens) + answer_room > max_context:
+        no_room = "leaves no room for an answer in" if len(tokens) <= max_context else "does not fit"
+        raise StrataError(
+            f"The prompt has {len(tokens)} tokens, which {no_room} a context of {max_context}. "
+            "Raise --max-context, or shorten the prompt."
+        )
+    vocab_size = model.geometry.vocab_size
+    for token in tokens:
+        if not 0 <= token < vocab_size:
+            raise StrataError(f"The model has no token {token}. Use ids from 0 to {vocab_size - 1}.")
+
+
+class Engine:
+    """A model, loaded as `placement` says. Use it in a `with` block, from one thread."""
+
+    def __init__(self, model: Model, placement: Placement) -> None:
+        self.model = model
+        self.max_context, self._prefill = placement.stage.max_context, placement.stage.prefill
+        with ExitStack() as cleanup:
+            stages, self._head = open_parts(model, placement, cleanup)
+            self.pipeline = Pipeline(stages)
+            cleanup.callback(self.pipeline.close)
+            self._cleanup = cleanup.pop_all()
+        # The tokens that every stage is known to hold. Empty while that is in doubt, which makes the next read reset.
+        self._held: list[int] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._cleanup.close()
+
+    def generate(
+        self, prompt: Sequence[int], max_tokens: int, sampling: SamplingOptions, stop_ids: Collection[int] = ()
+    ) -> Iterator[int]:
+        """Tokens up to and including a stop token, or until `max_tokens` or the end of the context.
+
+        If the prompt continues what the stages hold, as the next turn of a chat does, only the rest is read.
+        """
+        check_tokens(self.model, prompt, self.max_context, answer_room=1)
+        history = list(prompt)
+        for _ in range(min(max_tokens, self.max_context - len(prompt))):
+            ids, logits = self._head.best(self._last_row(history), num_candidates(sampling, history))
+            history.append(pick(sampling, ids, logits, history, len(history)))
+            yield history[-1]
+            if history[-1] in stop_ids:
+                return
+
+    def logits(self, tokens: Sequence[int], start: int = 0) -> Iterator[np.ndarray]:
+        """The logits at each position from `start` on. Earlier positions are read first, in chunks of their own."""
+        check_tokens(self.model, tokens, self.max_context, answer_room=0)
+        self._held = []
+        start = min(start, len(tokens))
+        spans = [*self._chunks(0, start, first_wanted=start), *self._chunks(start, len(tokens), first_wanted=start)]
+        for rows in self.pipeline.stream(self._batch(tokens, span) for span in spans):
+            yield from self._head.logits(rows)
+        self._held = list(tokens)
+
+    def state_hash(self) -> str:
+        """A digest of what the stages hold, which does not depend on how the layers are split."""
+        digests = (digest for stage in self.pipeline.stages for digest in stage.digests(_SLOT))
+        return hashlib.sha256(b"".join(digests)).hexdigest()[:16]
+
+    def _last_row(self, tokens: list[int]) -> np.ndarray:
+        """Bring the stages up to `tokens`, and return the last one's row."""
+        held, self._held = self._held, []
+        start = len(held) if len(held) < len(tokens) and tokens[: len(held)] == held else 0
+        spans = self._chunks(start, len(tokens), first_wanted=len(tokens) - 1)
+        if len(spans) == 1:
+            rows = self.pipeline.run(self._batch(tokens, spans[0]))
+        else:
+            *_, rows = self.pipeline.stream(self._batch(tokens, span) for span in spans)
+        self._held = tokens.copy()
+        return rows[0]
+
+    def _chunks(self, start: int, stop: int, first_wanted: int) -> list[Span]:
+        """Certain rows for positions [start, stop), of which those from `first_wanted` on come back."""
+        spans = []
+        for position in range(start, stop, self._prefill):
+            count = min(self._prefill, stop - position)
+            num_returned = min(max(position + count - first_wanted, 0), count)
+            spans.append(Span(_SLOT, position, count, count, num_returned, reset=position == 0))
+        return spans
+
+    def _batch(self, tokens: Sequence[int], span: Span) -> Batch:
+        return Batch((span,), embed(self.model, tokens[span.position : span.position + span.num_rows]))

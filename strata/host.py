@@ -70,6 +70,11 @@ def prefer_huge_pages(address: int, num_bytes: int) -> None:
     ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
 
 
+def yield_address() -> int:
+    """The address of a C function, of no arguments, that lets another thread have this one's core."""
+    return ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value or 0
+
+
 def _prepended(path: Path, variable: str) -> str:
     others = [entry for entry in os.environ.get(variable, "").split(os.pathsep) if entry not in ("", str(path))]
     return os.pathsep.join([str(path), *others])

@@ -26,6 +26,9 @@ from strata.progress import progress_bar
 
 log = logging.getLogger(__name__)
 
+# The kernel through which a CPU runs all the others.
+RELAY = Kernel.of("relay.run_steps")
+
 # A compiler takes seconds and hundreds of megabytes to start, so each should have several kernels to build.
 _MAX_COMPILERS, _KERNELS_PER_COMPILER = 8, 3
 
@@ -38,7 +41,7 @@ def kernel_path(target: Target, kernel: Kernel) -> Path:
 
 def compile_kernels(target: Target, kernels: Iterable[Kernel]) -> int:
     """Compile those of `kernels` that the cache lacks, and return how many that was."""
-    wanted = list(kernels)
+    wanted = [*kernels, *([] if target.is_gpu else [RELAY])]
     if not _missing(target, wanted):
         return 0
     if importlib.util.find_spec("numba_dpex") is None:

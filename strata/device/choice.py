@@ -67,12 +67,13 @@ def _intel_gpus() -> Iterator[Choice]:
 def _cpu_forms() -> Iterator[Choice]:
     """`cpu` runs the fastest form that the processor can, and `cpu:FORM` a particular one."""
     if importlib.util.find_spec("dpctl"):
-        from strata.device.sycl import SyclDevice, find_devices
+        from strata.device.sycl import find_devices
+        from strata.device.sycl_cpu import CpuDevice
 
         for cpu in find_devices("opencl", "cpu")[:1]:
             targets = cpu_targets()
             forms = [target.name.removeprefix("cpu-").removesuffix("-on-cpu") for target in targets]
             description = f"{host.cpu_name()}, {cpu.max_compute_units} cores"
-            yield Choice("cpu", f"{description}, {forms[0]}", 1, partial(SyclDevice, device=cpu, target=targets[0]))
+            yield Choice("cpu", f"{description}, {forms[0]}", 1, partial(CpuDevice, device=cpu, target=targets[0]))
             for form, target in zip(forms, targets, strict=True):
-                yield Choice(f"cpu:{form}", description, 0, partial(SyclDevice, device=cpu, target=target))
+                yield Choice(f"cpu:{form}", description, 0, partial(CpuDevice, device=cpu, target=target))

@@ -1,4 +1,4 @@
-"""A SYCL device: the CPU, or an Intel GPU through Level Zero or OpenCL."""
+"""A SYCL device: an Intel GPU through Level Zero or OpenCL, and the base of the CPU device."""
 
 import ctypes
 from collections.abc import Callable, Sequence
@@ -96,17 +96,13 @@ class SyclDevice(Device):
         self.name, self.target = name, target
         self._device = device
         # Past 4 GiB in one allocation, an Arc A-series card silently reads the wrong bytes.
-        self.max_buffer_bytes = min(
-            device.max_mem_alloc_size, device.max_mem_alloc_size if device.is_cpu else 2**32 - 1
-        )
+        self.max_buffer_bytes = min(device.max_mem_alloc_size, 2**32 - 1)
         self._queue = dpctl.SyclQueue(device, property="in_order")
         self._handle = self._queue.addressof_ref()
         self._kernels: dict[Kernel, Any] = {}
         self._allocations: dict[int, int] = {}
 
     def free_bytes(self) -> int:
-        if self._device.is_cpu:
-            return host.available_memory_bytes()
         return self._device.global_mem_size - sum(self._allocations.values())
 
     def write(self, place: Buffer | Place, array: np.ndarray) -> None:
@@ -160,18 +156,11 @@ class SyclDevice(Device):
         if not address:
             raise StrataError(f"{self.name} could not allocate {num_bytes:,} bytes. Free memory, or use fewer layers.")
         self._allocations[address] = num_bytes
-        if self._device.is_cpu:
-            host.prefer_huge_pages(address, num_bytes)
         return address
 
     def _transfer(self, destination: int, source: int, num_bytes: int) -> None:
-        if self._device.is_cpu:
-            # The CPU device's memory is the host's, and a queued copy would only wake its threads.
-            self.wait()
-            ctypes.memmove(destination, source, num_bytes)
-        else:
-            self._queued_copy(destination, source, num_bytes)
-            self.wait()
+        self._queued_copy(destination, source, num_bytes)
+        self.wait()
 
     def _queued_copy(self, destination: int, source: int, num_bytes: int) -> None:
         event = _call("DPCTLQueue_Memcpy", self._handle, destination, source, num_bytes)

@@ -28,3 +28,7 @@ ROW_COUNT, ROW_SLOT, ROW_POSITION, ROW_WORDS = 0, 1, 2, 2
 
 # A shortlist of logits has five words for each class of tokens: two ids, then the three best logits.
 SHORTLIST_CLASSES, SHORTLIST_FIELDS = 1024, 5
+
+# A step of a plan on a CPU, in words: a function's address, its number of groups, its arguments (two words each),
+# and, in a cache line of their own, how many of the groups are taken and how many are done.
+STEP_FUNCTION, STEP_GROUPS, STEP_ARGUMENTS, STEP_TAKEN, STEP_DONE, STEP_WORDS = 0, 2, 4, 48, 49, 64

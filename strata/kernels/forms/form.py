@@ -30,12 +30,6 @@ def constant(like: ir.Type, value: float) -> ir.Constant:
     return ir.Constant(like, [value] * like.count if isinstance(like, ir.VectorType) else value)
 
 
-def spirv_index(b: ir.IRBuilder, built_in: str) -> ir.Value:
-    """Dimension 0 of a built-in, as a call: Intel's GPU compiler crashes on the variable that numba-dpex reads."""
-    name = f"__spirv_BuiltIn{built_in}"
-    return b.trunc(call(b, f"_Z{len(name)}{name}i", I64, I32(0), traits=["readnone"]), I32)
-
-
 def stack_array(b: ir.IRBuilder, element: ir.Type, count: int) -> ir.Value:
     """A pointer to `count` uninitialised elements that belong to one work-item."""
     with b.goto_entry_block():
@@ -73,9 +67,9 @@ class Form(ABC):
     def num_teams(self, b: ir.IRBuilder) -> ir.Value:
         """Teams in a group."""
 
+    @abstractmethod
     def group(self, b: ir.IRBuilder) -> ir.Value:
         """The group's number within the launch."""
-        return spirv_index(b, "WorkgroupId")
 
     @abstractmethod
     def swap(self, b: ir.IRBuilder, value: ir.Value, distance: int) -> ir.Value:

@@ -5,9 +5,15 @@ from collections.abc import Sequence
 
 from llvmlite import ir
 
-from strata.kernels.forms.form import F32, I16, I32, LANES, LOCAL, VOID, Form, call, spirv_index
+from strata.kernels.forms.form import F32, I16, I32, I64, LANES, LOCAL, VOID, Form, call
 
 _QUAD = ir.VectorType(I32, 4)
+
+
+def _built_in(b: ir.IRBuilder, built_in: str) -> ir.Value:
+    """Dimension 0 of a built-in, as a call: Intel's GPU compiler crashes on the variable that numba-dpex reads."""
+    name = f"__spirv_BuiltIn{built_in}"
+    return b.trunc(call(b, f"_Z{len(name)}{name}i", I64, I32(0), traits=["readnone"]), I32)
 
 
 class GpuForm(Form):
@@ -83,10 +89,13 @@ class IntelOnCpuForm(GpuForm):
     """The Intel GPU form with a portable `dot4`, the one instruction of it that the CPU device lacks."""
 
     def item(self, b: ir.IRBuilder) -> ir.Value:
-        return spirv_index(b, "LocalInvocationId")
+        return _built_in(b, "LocalInvocationId")
 
     def num_items(self, b: ir.IRBuilder) -> ir.Value:
-        return spirv_index(b, "WorkgroupSize")
+        return _built_in(b, "WorkgroupSize")
+
+    def group(self, b: ir.IRBuilder) -> ir.Value:
+        return _built_in(b, "WorkgroupId")
 
     def swap_word(self, b: ir.IRBuilder, word: ir.Value, distance: int) -> ir.Value:
         return call(b, "_Z31__spirv_SubgroupShuffleXorINTELij", I32, word, I32(distance), traits=["convergent"])

@@ -56,6 +56,11 @@ class StandInStage:
             returned.append(rows[start - span.num_returned : start])
         return np.concatenate(returned)
 
+    def digests(self, slot):
+        return [
+            f"{layer} {slot} {self._slots.length(slot)}".encode() for layer in range(self.info.begin, self.info.end)
+        ]
+
     def close(self):
         self.closed = True
 

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 from numba_dpex import device_func
 
 from strata.kernels.lanes import (
-    LANES,
     Bytes,
     Floats,
     Int,
@@ -28,6 +27,7 @@ from strata.kernels.lanes import (
     spread,
     to_float,
 )
+from strata.kernels.sizes import LANES
 
 Affine = tuple[Floats, Floats, Floats, Floats]
 

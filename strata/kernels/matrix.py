@@ -11,6 +11,7 @@ from numba_dpex import device_func, kernel
 from strata.kernels.activations import FIRST_SUM, SCALE, SECOND_SUM, SUM
 from strata.kernels.formats import FORMATS
 from strata.kernels.lanes import (
+    IS_GPU,
     Bytes,
     Int,
     Reals,
@@ -52,6 +53,7 @@ def _quantized_segment(weight_type: str, tiles: int, columns: int, rolled: bool)
     parts, x_words, words = block_values // BLOCK, BLOCK_WORDS["int8"], scale_group // 4
     tile_block_bytes = LANES * block_bytes
     part_bytes = tile_block_bytes // parts
+    step_bytes = tile_block_bytes if parts == 1 else 0  # A block of many parts is a whole segment.
     first_sum = SUM if scale_group == BLOCK else FIRST_SUM
     each_column = span if rolled else range
 
@@ -73,17 +75,20 @@ def _quantized_segment(weight_type: str, tiles: int, columns: int, rolled: bool)
             sums[column] = total
 
     @device_func
+    def add_tiles(sums: Registers, weights: Bytes, stride: Int, i: Int, x: Reals, panel: Int, live: Int) -> None:
+        for tile in range(tiles):
+            stored = weights + (stride * tile + i * step_bytes)
+            add_block(sums + tile * columns, stored, i % parts, x + panel * (i * x_words), live)
+
+    @device_func
     def add_segment(sums: Registers, weights: Bytes, stride: Int, x: Reals, panel: Int, count: Int, live: Int) -> None:
-        if parts > 1 or count == _SEGMENT_BLOCKS:
+        # Unrolling puts all of a GPU lane's loads in flight at once. On a CPU it would only spill registers.
+        if IS_GPU and (parts > 1 or count == _SEGMENT_BLOCKS):
             for i in range(_SEGMENT_BLOCKS):
-                for tile in range(tiles):
-                    stored = weights + (stride * tile + i // parts * tile_block_bytes)
-                    add_block(sums + tile * columns, stored, i % parts, x + panel * (i * x_words), live)
+                add_tiles(sums, weights, stride, i, x, panel, live)
         else:
             for j in span(count):
-                for tile in range(tiles):
-                    stored = weights + (stride * tile + j * tile_block_bytes)
-                    add_block(sums + tile * columns, stored, 0, x + panel * (j * x_words), live)
+                add_tiles(sums, weights, stride, j, x, panel, live)
 
     return add_segment, part_bytes
 

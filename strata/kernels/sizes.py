@@ -18,7 +18,7 @@ RECORD_HEAD = 16
 PAGE = 64
 
 # How far ahead of its reads a CPU asks for weights.
-PREFETCH_BYTES = 2048
+PREFETCH_BYTES = 4096
 
 # The most teams in a group of any kernel, which sizes shared memory.
 MAX_TEAMS = 16

@@ -6,7 +6,7 @@ branch. The names below annotate arguments, and the compiler reads a kernel's si
 
 from typing import Annotated, Any
 
-from strata.kernels.forms.form import LANES
+from strata.kernels.forms import FORM
 from strata.kernels.lanes.arithmetic import (
     bits_of,
     dot,
@@ -46,6 +46,8 @@ from strata.kernels.lanes.memory import (
     store,
 )
 from strata.kernels.lanes.values import FLOAT, FLOATS, INT, INTS, Pointer
+
+IS_GPU = FORM.is_gpu
 
 Int = Annotated[Any, INT]
 Float = Annotated[Any, FLOAT]

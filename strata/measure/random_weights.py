@@ -106,12 +106,33 @@ def _scale_and_minimum(std: float, *, num_codes: int) -> Shaper:
     return shape
 
 
+def _scale_and_offset(std: float, *, offset: int, variance: float, ratio: float) -> Shaper:
+    """For types with two half-precision factors side by side, the second of which is `ratio` times the first."""
+    d = _block_scales(std / math.sqrt(variance))
+    table = np.stack([_half_bits(d), _half_bits(d * ratio)], axis=1).view("<u4").ravel()
+
+    def shape(blocks: np.ndarray) -> None:
+        factors = blocks.view("<u4")[:, offset // 4]
+        factors[:] = table.take(factors & 255)
+
+    return shape
+
+
+# Of scale * code - 1.5 * minimum, with 4-bit scales and minimums and 2-bit codes.
+_Q2_K_VARIANCE = _mean_square(0, 16) * (_mean_square(0, 4) + 1.5**2) - 2 * (1.5 * 7.5) ** 2
+
 _SHAPERS: dict[str, Callable[[float], Shaper]] = {
     "F32": _f32,
     "F16": _f16,
     "BF16": _bf16,
     "Q8_0": functools.partial(_one_scale, offset=0, mean_square=_mean_square(-128, 128)),
     "Q4_0": functools.partial(_one_scale, offset=0, mean_square=_mean_square(-8, 8)),
+    "Q4_1": functools.partial(_scale_and_offset, offset=0, variance=(16**2 - 1) / 12, ratio=-7.5),
+    "Q5_0": functools.partial(_one_scale, offset=0, mean_square=_mean_square(-16, 16)),
+    "Q5_1": functools.partial(_scale_and_offset, offset=0, variance=(32**2 - 1) / 12, ratio=-15.5),
+    "IQ4_NL": functools.partial(_one_scale, offset=0, mean_square=_IQ4_MEAN_SQUARE),
+    "Q2_K": functools.partial(_scale_and_offset, offset=80, variance=_Q2_K_VARIANCE, ratio=1.5),
+    "Q3_K": functools.partial(_one_scale, offset=108, mean_square=_mean_square(-32, 32) * _mean_square(-4, 4)),
     "Q4_K": functools.partial(_scale_and_minimum, num_codes=16),
     "Q5_K": functools.partial(_scale_and_minimum, num_codes=32),
     "Q6_K": functools.partial(_one_scale, offset=208, mean_square=_mean_square(-128, 128) * _mean_square(-32, 32)),

@@ -57,13 +57,13 @@ class Attention:
     ) -> None:
         self._geometry, self._pages, self._rotation, self._qkv, self._output = geometry, pages, rotation, qkv, output
         cell_bytes = geometry.num_kv_heads * padded_head_size(geometry) * KV_BYTES[pages.kv_type]
-        self._keys, self._values = (Buffer(pages.num_pages * PAGE * cell_bytes) for _ in range(2))
+        self.keys, self.values = (Buffer(pages.num_pages * PAGE * cell_bytes) for _ in range(2))
 
     def launches(self, work: Workspace, width: int) -> Iterator[Launch]:
         g, pages, head_size = self._geometry, self._pages, padded_head_size(self._geometry)
         yield from self._qkv.launches(work, width)
         qkv = work.products(self._qkv.projection, width)
-        cache, sizes = (pages.table, self._keys, self._values), (pages.pages_per_slot, g.num_heads, g.num_kv_heads)
+        cache, sizes = (pages.table, self.keys, self.values), (pages.pages_per_slot, g.num_heads, g.num_kv_heads)
         yield work.independent(
             Kernel.of("attention.place", kv_type=pages.kv_type),
             width * (g.num_heads + g.num_kv_heads),
@@ -101,8 +101,8 @@ class Attention:
         for start, page in zip(range(0, length, PAGE), pages, strict=False):
             keys = np.empty((num_heads, PAGE // LANES, head_size // run, LANES, run), cell)
             values = np.empty((num_heads, PAGE, head_size), cell)
-            device.read(self._keys.at(page * keys.nbytes), keys)
-            device.read(self._values.at(page * values.nbytes), values)
+            device.read(self.keys.at(page * keys.nbytes), keys)
+            device.read(self.values.at(page * values.nbytes), values)
             cells = np.stack([keys.swapaxes(2, 3).reshape(values.shape), values])
             digest.update(cells.transpose(2, 0, 1, 3)[: length - start].tobytes())
         return digest.digest()

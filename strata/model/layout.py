@@ -11,9 +11,22 @@ from strata.kernels.sizes import BLOCK, LANES
 from strata.model.file import Tensor, TensorType
 
 FLOAT_TYPES = ("F32", "F16", "BF16")
-# For each quantized type, the bytes of scales at the front of a block that move to its end.
-_LEADING_BYTES = {"Q8_0": 2, "Q4_0": 2, "Q4_K": 0, "Q5_K": 0, "Q6_K": 0, "IQ4_XS": 8}
-MATRIX_TYPES = (*FLOAT_TYPES, *_LEADING_BYTES)
+# For each quantized type, the byte ranges of a block in the order that they are stored, widest first.
+_FIELDS = {
+    "Q8_0": ((2, 34), (0, 2)),
+    "Q4_0": ((2, 18), (0, 2)),
+    "Q4_1": ((4, 20), (0, 4)),
+    "Q5_0": ((6, 22), (2, 6), (0, 2)),
+    "Q5_1": ((8, 24), (4, 8), (0, 4)),
+    "IQ4_NL": ((2, 18), (0, 2)),
+    "Q2_K": ((0, 80), (80, 84)),
+    "Q3_K": ((0, 96), (96, 108), (108, 110)),
+    "Q4_K": ((0, 144),),
+    "Q5_K": ((0, 176),),
+    "Q6_K": ((0, 208), (208, 210)),
+    "IQ4_XS": ((8, 136), (0, 8)),
+}
+MATRIX_TYPES = (*FLOAT_TYPES, *_FIELDS)
 
 _PIECE_BYTES = 1 << 20
 
@@ -79,26 +92,17 @@ def interleaved_run_bytes(target: Target, element_bytes: int) -> int:
 
 def interleave(rows: np.ndarray, kind: TensorType, target: Target) -> np.ndarray:
     """Whole tiles of rows (uint8, as in the file) in the order that `strata.kernels.formats` describes."""
-    if kind.name in FLOAT_TYPES:
-        block_bytes, leading, element_bytes = rows.shape[1], 0, kind.block_bytes
-    else:
-        block_bytes, leading, element_bytes = kind.block_bytes, _LEADING_BYTES[kind.name], 4
-    blocks = rows.reshape(len(rows) // LANES, LANES, -1, block_bytes)
-    whole = (block_bytes - leading) // 16 * 16
-    rest = blocks[..., :leading] if leading else blocks[..., whole:]
-    tiles = np.empty((len(blocks), blocks.shape[2], LANES * block_bytes), np.uint8)
-    _transpose(
-        blocks[..., leading : leading + whole],
-        tiles[..., : LANES * whole],
-        interleaved_run_bytes(target, element_bytes),
-    )
-    if rest.size:
-        _transpose(rest, tiles[..., LANES * whole :], min(rest.shape[-1], 4))
+    is_float = kind.name in FLOAT_TYPES
+    fields = ((0, rows.shape[1]),) if is_float else _FIELDS[kind.name]
+    blocks = rows.reshape(len(rows) // LANES, LANES, -1, rows.shape[1] if is_float else kind.block_bytes)
+    tiles = np.empty((len(blocks), blocks.shape[2], LANES * blocks.shape[3]), np.uint8)
+    offset = 0
+    for start, stop in fields:
+        size = stop - start
+        run_bytes = min(size, 4) if size % 16 else interleaved_run_bytes(target, kind.block_bytes if is_float else 4)
+        run = {2: "u2", 4: "u4", 16: "V16"}[run_bytes]
+        # From (tile, lane, block, run) to (tile, block, run, lane).
+        runs = blocks[..., start:stop].view(run).transpose(0, 2, 3, 1)
+        tiles[..., offset : offset + LANES * size].view(run).reshape(runs.shape)[...] = runs
+        offset += LANES * size
     return tiles
-
-
-def _transpose(source: np.ndarray, destination: np.ndarray, run_bytes: int) -> None:
-    """From (tile, lane, block, bytes) to (tile, block, bytes), with the lanes alternating every `run_bytes`."""
-    run = {2: np.uint16, 4: np.uint32, 16: "V16"}[run_bytes]
-    runs = source.view(run).transpose(0, 2, 3, 1)
-    destination.view(run).reshape(runs.shape)[...] = runs

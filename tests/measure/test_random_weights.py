@@ -47,7 +47,7 @@ def test_bytes_do_not_depend_on_how_rows_are_asked_for(type_name):
 
 def test_bytes_are_the_same_on_every_machine():
     digest = hashlib.sha256(b"".join(random_rows(name, 16, 512, seed=5).tobytes() for name in RANDOM_TYPES))
-    assert digest.hexdigest()[:16] == "d98868010e1a378d"
+    assert digest.hexdigest()[:16] == "2f8092a6b69cfeb0"
 
 
 def test_seeds_differ():
@@ -55,7 +55,7 @@ def test_seeds_differ():
 
 
 def test_unknown_type_and_partial_block_are_refused():
-    with pytest.raises(StrataError, match=r"Q3_K.*Q4_K"):
-        random_rows("Q3_K", 1, 256, seed=0)
+    with pytest.raises(StrataError, match=r"TQ1_0.*Q4_K"):
+        random_rows("TQ1_0", 1, 256, seed=0)
     with pytest.raises(StrataError, match=r"576 values.*multiple of 256"):
         random_rows("Q4_K", 1, 576, seed=0)

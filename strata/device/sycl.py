@@ -159,7 +159,8 @@ class SyclDevice(Device):
         return address
 
     def _transfer(self, destination: int, source: int, num_bytes: int) -> None:
-        self._queued_copy(destination, source, num_bytes)
+        if num_bytes:
+            self._queued_copy(destination, source, num_bytes)
         self.wait()
 
     def _queued_copy(self, destination: int, source: int, num_bytes: int) -> None:

@@ -9,13 +9,13 @@ from strata import host
 class Target:
     """`is_gpu` chooses tilings and weight layouts, and `suffix` is that of a compiled kernel's file.
 
-    On a GPU a team can keep about `max_sums` running sums in registers, beside what it is working on.
+    A team has registers for `max_tiles` sets of eight running sums, beside what it is working on.
     """
 
     name: str
     is_gpu: bool
     suffix: str = ".spv"
-    max_sums: int = 16
+    max_tiles: int = 1
 
 
 TARGETS = {
@@ -26,7 +26,7 @@ TARGETS = {
         Target("cpu-portable", is_gpu=False),
         Target("intel-gpu", is_gpu=True),
         Target("intel-gpu-on-cpu", is_gpu=True),
-        Target("nvidia", is_gpu=True, suffix=".ptx", max_sums=32),
+        Target("nvidia", is_gpu=True, suffix=".ptx", max_tiles=4),
     )
 }
 

@@ -1,7 +1,6 @@
 """Matrices that share an input, as buffers and launches, and the tiling that each target wants for them."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from itertools import groupby
 
 import numpy as np
@@ -18,25 +17,22 @@ _CPU_PANEL = 32
 _SHORT_CHUNK = 64
 
 
-@dataclass(frozen=True)
-class Tiling:
-    """A team keeps sums for `tiles` tiles and a `panel` of columns. See `strata.kernels.matrix.product`."""
-
-    tiles: int
-    panel: int
-    rolled: bool = False
-
-
-def tiling(target: Target, encoding: str, width: int) -> Tiling:
-    """How to cut a product with up to `width` columns."""
+def panel_rows(target: Target, encoding: str, width: int) -> int:
+    """The rows in a panel of the input to a product with up to `width` columns."""
     if target.is_gpu:
-        return Tiling(
-            1 if width <= 2 else 2 if width <= MAX_WINDOW else target.max_sums // MAX_WINDOW, min(width, MAX_WINDOW)
-        )
+        return min(width, MAX_WINDOW)
     if encoding == "f32":
         # Six columns of sums, a weight and an activation are what AVX2's registers hold.
-        return Tiling(1, width if width <= MAX_WINDOW else 6)
-    return Tiling(1, min(width, _CPU_PANEL), rolled=width > 1)
+        return 6 if width > MAX_WINDOW else width
+    return min(width, _CPU_PANEL)
+
+
+def _tiles(target: Target, weight_type: str, width: int) -> int:
+    """The tiles that a team multiplies with each load of the input."""
+    if width > MAX_WINDOW:
+        return target.max_tiles
+    # Looking up a table leaves less time for loading, even at one column.
+    return min(2, target.max_tiles) if width > 2 or (width == 1 and weight_type.startswith("IQ4")) else 1
 
 
 def plan_widths(max_rows: int) -> list[int]:
@@ -65,24 +61,25 @@ class Matrix:
         self, rows: Buffer, width: int, x: Buffer, y: Buffer | Place, y_stride: int, accumulate: bool = False
     ) -> Launch:
         """y = weights @ x + bias, or y += that, for up to `width` rows."""
-        cut = tiling(self._target, self.encoding, width)
+        tiles, panel = _tiles(self._target, self.weight_type, width), panel_rows(self._target, self.encoding, width)
+        rolled = not self._target.is_gpu and self.encoding == "int8" and width > 1
         max_teams = MAX_TEAMS if self._target.is_gpu else 1
         kernel = Kernel.of(
             "matrix.product",
             weight_type=self.weight_type,
-            tiles=cut.tiles,
-            columns=_CPU_PANEL if cut.rolled else cut.panel,
-            rolled=cut.rolled,
+            tiles=tiles,
+            columns=_CPU_PANEL if rolled else panel,
+            rolled=rolled,
             max_teams=max_teams,
         )
-        num_tiles, num_panels = self.num_rows // LANES, -(-width // cut.panel)
+        num_tiles, num_panels = self.num_rows // LANES, -(-width // panel)
         num_segments = -(-self._num_blocks * BLOCK // SEGMENT)
         num_rounds = -(-num_segments // max_teams)
         arguments = (
             *(rows, self.weights, x, self._bias or self.weights, y, y_stride),
-            *(num_tiles, self._num_blocks, cut.panel, num_panels, int(self._bias is not None), int(accumulate)),
+            *(num_tiles, self._num_blocks, panel, num_panels, int(self._bias is not None), int(accumulate)),
         )
-        return Launch(kernel, -(-num_tiles // cut.tiles) * num_panels, -(-num_segments // num_rounds), arguments)
+        return Launch(kernel, -(-num_tiles // tiles) * num_panels, -(-num_segments // num_rounds), arguments)
 
     def _contents(self) -> Iterator[np.ndarray]:
         for part in self._parts:

@@ -10,7 +10,7 @@ from strata.device.plan import Argument, Buffer, Kernel, Launch
 from strata.device.target import Target
 from strata.kernels.sizes import BLOCK, ROW_COUNT, ROW_POSITION, ROW_SLOT, ROW_WORDS
 from strata.model.layout import rounded_up
-from strata.model.projection import Projection, activation_bytes, tiling
+from strata.model.projection import Projection, activation_bytes, panel_rows
 
 _GPU_TEAMS = 4
 
@@ -43,7 +43,7 @@ class Workspace:
         """For each encoding that `projection` reads: its name, the buffer to write it to, and the rows in a panel."""
         for encoding in projection.encodings:
             buffer = self.scratch(encoding, activation_bytes(encoding, width, projection.row_length))
-            yield encoding, buffer, tiling(self.target, encoding, width).panel
+            yield encoding, buffer, panel_rows(self.target, encoding, width)
 
     def products(self, projection: Projection, width: int) -> Buffer:
         """Where `multiply` leaves its result."""

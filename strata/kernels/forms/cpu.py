@@ -5,7 +5,8 @@ from functools import reduce
 
 from llvmlite import ir
 
-from strata.kernels.forms.form import F32, I8, I16, I32, LANES, VOID, Form, call, constant, stack_array
+from strata.kernels.forms.form import F32, I8, I16, I32, VOID, Form, call, constant, stack_array
+from strata.kernels.sizes import LANES
 
 # Stands for the group's number, until the compiler makes that an argument.
 GROUP = "strata_group"

@@ -5,9 +5,6 @@ from collections.abc import Sequence
 
 from llvmlite import ir
 
-from strata.kernels.sizes import LANES
-
-
 PRIVATE, GLOBAL, LOCAL = 0, 1, 3
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from llvmlite import ir
 
-from strata.kernels.forms.form import F32, I16, I32, I64, LANES, LOCAL, VOID, Form, call
+from strata.kernels.forms.form import F32, I16, I32, I64, LOCAL, VOID, Form, call
+from strata.kernels.sizes import LANES
 
 _QUAD = ir.VectorType(I32, 4)
 
@@ -101,9 +102,13 @@ class IntelOnCpuForm(GpuForm):
         return call(b, "_Z31__spirv_SubgroupShuffleXorINTELij", I32, word, I32(distance), traits=["convergent"])
 
     def barrier(self, b: ir.IRBuilder, whole_group: bool) -> None:
-        scope = I32(2 if whole_group else 3)  # SPIR-V's Workgroup and Subgroup
-        semantics = I32(0x110)  # SequentiallyConsistent, WorkgroupMemory
-        call(b, "_Z22__spirv_ControlBarrierjjj", VOID, scope, scope, semantics, traits=["convergent"])
+        work_group, sub_group, semantics = I32(2), I32(3), I32(0x110)  # SequentiallyConsistent, WorkgroupMemory
+        if whole_group:
+            call(b, "_Z22__spirv_ControlBarrierjjj", VOID, work_group, work_group, semantics, traits=["convergent"])
+        else:
+            # A sub-group is one hardware thread, so a fence is enough. The CPU device would take a control barrier
+            # of any scope for the whole group's.
+            call(b, "_Z21__spirv_MemoryBarrierjj", VOID, sub_group, semantics, traits=["convergent"])
 
 
 class IntelForm(IntelOnCpuForm):

@@ -4,6 +4,8 @@
 branch. The names below annotate arguments, and the compiler reads a kernel's signature from them.
 """
 
+# ruff: noqa: F401
+
 from typing import Annotated, Any
 
 from strata.kernels.forms import FORM

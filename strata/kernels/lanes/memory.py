@@ -10,7 +10,7 @@ from llvmlite import ir
 from numba import types
 
 from strata.kernels.forms import FORM
-from strata.kernels.forms.form import F16, F32, I8, I16, I32, I64, LANES, PRIVATE, constant, stack_array
+from strata.kernels.forms.form import F16, F32, I8, I16, I32, I64, PRIVATE, constant, stack_array
 from strata.kernels.lanes.values import (
     FLOATS,
     INTS,
@@ -22,6 +22,7 @@ from strata.kernels.lanes.values import (
     primitive,
     unified,
 )
+from strata.kernels.sizes import LANES
 
 _REGISTERS = {"Ints": INTS, "Floats": FLOATS}
 

@@ -1,0 +1,45 @@
+import importlib.util
+
+import pytest
+
+from strata.device import cache
+from strata.device.cache import compile_kernels, kernel_path
+from strata.device.plan import Kernel
+from strata.device.target import TARGETS
+from strata.errors import StrataError
+
+TARGET = TARGETS["nvidia"]
+INT8, FLOATS = (Kernel.of("activations.swiglu", encoding=encoding) for encoding in ("int8", "f32"))
+
+
+@pytest.fixture(autouse=True)
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("STRATA_CACHE", str(tmp_path / "a cache"))
+
+
+def test_only_missing_kernels_are_compiled_and_a_warm_cache_needs_no_compiler(monkeypatch):
+    assert compile_kernels(TARGET, [INT8]) == 1
+    assert compile_kernels(TARGET, [INT8, FLOATS]) == 1
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    assert compile_kernels(TARGET, [FLOATS, INT8]) == 0
+    with pytest.raises(StrataError, match=r"head\.shortlist.*strata compile MODEL --target nvidia"):
+        compile_kernels(TARGET, [INT8, Kernel.of("head.shortlist")])
+
+
+def test_the_key_has_the_target_the_options_and_the_source(monkeypatch):
+    paths = {kernel_path(target, kernel) for target in TARGETS.values() for kernel in (INT8, FLOATS)}
+    monkeypatch.setattr(cache, "_source_digest", lambda: "edited")
+    assert len(paths | {kernel_path(TARGET, INT8)}) == 2 * len(TARGETS) + 1
+
+
+def test_a_failed_compilation_names_the_kernel_and_leaves_no_file():
+    broken = Kernel.of("activations.swiglu", encoding="int7")
+    with pytest.raises(RuntimeError, match=r"swiglu\(encoding=int7\) for nvidia"):
+        compile_kernels(TARGET, [broken])
+    assert not kernel_path(TARGET, broken).exists()
+
+
+def test_a_cache_that_cannot_be_written_is_named(tmp_path):
+    (tmp_path / "a cache").write_text("a file")
+    with pytest.raises(StrataError, match=r"a cache.*STRATA_CACHE"):
+        compile_kernels(TARGET, [INT8])

@@ -1,0 +1,69 @@
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from strata import host
+from strata.device import sycl
+from strata.device.choice import open_device, target_of
+from strata.device.plan import Buffer, Kernel, Launch
+from strata.errors import StrataError
+from tests.forms import FORMS, loaded, opened
+
+
+def test_an_unknown_device_lists_those_that_exist():
+    with pytest.raises(StrataError, match=r"no device 'cuda:99'.* cpu \(.*cpu:portable"):
+        open_device("cuda:99")
+
+
+def test_a_gpu_need_not_be_present_to_have_a_target():
+    names = [target_of(name).name for name in ("cuda:3", "level_zero:0", "opencl:1", "cpu:portable")]
+    assert names == ["nvidia", "intel-gpu", "intel-gpu", "cpu-portable"]
+
+
+@pytest.mark.parametrize(
+    ("level_zero", "opencl", "expected"),
+    [([32, 512], [32, 512], "level_zero:1"), ([], [160], "opencl:0"), ([32], [32], "cpu")],
+)
+def test_the_default_is_the_largest_gpu_that_beats_a_processor(monkeypatch, level_zero, opencl, expected):
+    find = sycl.find_devices
+
+    def find_with_gpus(backend, kind):
+        sizes = {"level_zero": level_zero, "opencl": opencl}[backend]
+        gpus = [SimpleNamespace(name="Arc", vendor="Intel(R) Corporation", max_compute_units=n) for n in sizes]
+        return gpus if kind == "gpu" else find(backend, kind)
+
+    monkeypatch.setattr(host, "has_nvidia_driver", lambda: False)
+    monkeypatch.setattr(sycl, "find_devices", find_with_gpus)
+    monkeypatch.setattr(sycl.SyclDevice, "__init__", lambda self, name, device, target: setattr(self, "name", name))
+    assert open_device().name.startswith(f"{expected} (")
+
+
+def test_a_gpus_way_of_copying_and_launching_works_through_the_queue():
+    """The CPU device stands in for the GPU, with none of the shortcuts that it gets as itself."""
+    device = sycl.SyclDevice("stand-in", sycl.find_devices("opencl", "cpu")[0], target_of("cpu:intel-gpu"))
+    source, out, copy = Buffer.holding(np.arange(512, dtype=np.int32)), Buffer(128), Buffer(128)
+    replay = loaded(device, {1: [Launch(Kernel.of("bandwidth.read"), 1, 2, (source, out, 256))]})[1]
+    device.load([copy])
+    for first in (0, 1000):
+        device.write(source, np.array([first], np.int32))
+        replay()
+        device.copy(copy, out)
+        assert device.read(copy, np.empty((2, 16), np.int32)).sum(axis=1).tolist() == [32640 + first, 98176]
+    assert device.read(copy, np.empty((0, 16), np.int32)).size == 0
+    device.close()
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_buffers_are_filled_piece_by_piece_and_do_not_overlap(form):
+    pieces = [np.full(size, size % 251, np.uint8) for size in (1, 300, 70000)]
+    buffers = [Buffer(70301, lambda: pieces), Buffer.holding(pieces[1]), Buffer.holding(pieces[0])]
+    with opened(form) as device:
+        device.max_buffer_bytes = 70500  # The second buffer then needs another arena.
+        device.load(buffers)
+        found = [device.read(buffer, np.empty(buffer.num_bytes, np.uint8)).tobytes() for buffer in buffers]
+        assert found == [np.concatenate(pieces).tobytes(), pieces[1].tobytes(), pieces[0].tobytes()]
+        with pytest.raises(StrataError, match="One buffer needs"):
+            device.check_room([Buffer(1 << 20)], 0)
+        with pytest.raises(StrataError, match="less 1,000,000,000 MiB in reserve"):
+            device.check_room([Buffer(1)], 10**9)

@@ -1,0 +1,43 @@
+"""Running blocks on every form of the lane vocabulary that this machine can run."""
+
+from contextlib import closing
+from itertools import chain
+
+import numpy as np
+
+from strata import host
+from strata.device.cache import compile_kernels
+from strata.device.choice import open_device
+from strata.device.plan import buffers_of, kernels_of
+from strata.device.target import cpu_targets
+from strata.model.file import Tensor
+from strata.model.tensor_types import TENSOR_TYPES
+
+CPU_FORMS = [f"cpu:{target.name.removeprefix('cpu-').removesuffix('-on-cpu')}" for target in cpu_targets()]
+FORMS = CPU_FORMS + ["cuda:0"] * host.has_nvidia_driver()
+
+
+def opened(form):
+    return closing(open_device(form))
+
+
+def loaded(device, plans):
+    """For each width, a function that replays its launches."""
+    launches = list(chain(*plans.values()))
+    compile_kernels(device.target, kernels_of(launches))
+    device.load(buffers_of(launches))
+    return {width: device.prepare(plan) for width, plan in plans.items()}
+
+
+def float_tensor(values):
+    stored = np.ascontiguousarray(values, np.float32).view(np.uint8)
+    return Tensor("floats", TENSOR_TYPES["F32"], values.shape, lambda start, stop: stored[start:stop])
+
+
+def relative_error(found, expected):
+    """Of the worst row. NaN stays NaN, and so fails any bound."""
+    return np.max(np.linalg.norm(found - expected, axis=-1) / np.linalg.norm(expected, axis=-1))
+
+
+def same_bits(first, second):
+    return first.shape == second.shape and first.tobytes() == second.tobytes()

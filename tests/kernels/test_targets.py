@@ -1,0 +1,110 @@
+"""What the kernels become for devices that need not be present."""
+
+import os
+import re
+import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
+from pathlib import Path
+
+import pytest
+
+import strata.kernels
+from strata.device.cache import RELAY, compile_kernels, kernel_path
+from strata.device.plan import Kernel, kernels_of
+from strata.device.target import TARGETS
+from strata.main.head import HeadLayout
+from strata.measure.synth import synthetic_model
+from strata.model.architectures import model_of
+from strata.model.layout import FLOAT_TYPES, MATRIX_TYPES
+from strata.worker.stage import StageLayout, StageOptions
+
+
+def kernels_for(target_name, spec, kv_type, widths):
+    model, target = model_of(synthetic_model(spec)), TARGETS[target_name]
+    stage = StageLayout(model, target, StageOptions(kv_type=kv_type), 0, model.geometry.num_layers)
+    return kernels_of(chain(*(stage.launches[width] for width in widths), HeadLayout(model, target).launches[1]))
+
+
+def every_kernel(target_name):
+    """Each kernel with each type, encoding and K/V type, and the wider tilings of a few."""
+    return list(
+        dict.fromkeys(
+            [
+                *kernels_for(target_name, "llama-tiny,type=mixed", "fp16", [1]),
+                *kernels_for(target_name, "llama-1b,layers=1", "fp16", [1, 4, 512]),
+                *kernels_for(target_name, "llama-tiny,type=F16,head_size=24", "f32", [1, 512]),
+                *kernels_for(target_name, "llama-tiny,head_size=24", "f32", [1]),
+                Kernel.of("bandwidth.read"),
+            ]
+        )
+    )
+
+
+def compiled(target_name, kernels):
+    compile_kernels(TARGETS[target_name], kernels)
+    return {kernel: kernel_path(TARGETS[target_name], kernel) for kernel in kernels}
+
+
+def is_quantized(kernel):
+    return dict(kernel.options).get("weight_type", "F32") not in FLOAT_TYPES
+
+
+def test_the_list_leaves_out_no_kernel_and_no_type():
+    sources = Path(strata.kernels.__file__).parent.glob("*.py")
+    written = {
+        f"{path.stem}.{name}" for path in sources for name in re.findall(r"@kernel\s+def (\w+)", path.read_text())
+    }
+    kernels = every_kernel("intel-gpu")
+    assert {kernel.name for kernel in kernels} == written - {RELAY.name}
+    assert {dict(kernel.options).get("weight_type") for kernel in kernels} == {None, *MATRIX_TYPES}
+
+
+def spirv_float_widths(code):
+    words, widths, at = memoryview(code).cast("I"), set(), 5
+    while at < len(words):
+        if words[at] & 0xFFFF == 22:  # OpTypeFloat
+            widths.add(words[at + 2])
+        at += words[at] >> 16
+    return widths
+
+
+def arc_assembly(spirv, folder):
+    folder.mkdir()
+    command = ["ocloc", "compile", "-spirv_input", "-file", spirv, "-device", "dg2-g10"]
+    command += ["-options", "-cl-fp32-correctly-rounded-divide-sqrt"]
+    environment = os.environ | {"IGC_ShaderDumpEnable": "1", "IGC_DumpToCurrentDir": "1"}
+    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return "".join(path.read_text() for path in folder.glob("*_simd16_*.asm"))
+
+
+@pytest.mark.skipif(not (shutil.which("ocloc") or os.environ.get("CI")), reason="ocloc (intel-opencl-icd) is absent")
+def test_every_kernel_builds_for_an_arc_a770_without_doubles_and_with_dp4a(tmp_path):
+    paths = compiled("intel-gpu", every_kernel("intel-gpu"))
+    with ThreadPoolExecutor(2) as pool:
+        assemblies = pool.map(arc_assembly, paths.values(), (tmp_path / path.stem for path in paths.values()))
+    widths = set()
+    for (kernel, path), assembly in zip(paths.items(), assemblies, strict=True):
+        widths |= spirv_float_widths(path.read_bytes())
+        assert "(16|M0)" in assembly and ":df" not in assembly, kernel
+        assert bool(re.search(r"\bdp4a \(16", assembly)) == is_quantized(kernel), kernel
+        if dict(kernel.options).get("columns") == 1:
+            assert "//.spill size" not in assembly, kernel
+    assert widths == {16, 32}
+
+
+def test_every_kernel_becomes_ptx_with_exact_rounding_and_no_spilled_arrays():
+    for kernel, path in compiled("nvidia", every_kernel("nvidia")).items():
+        ptx = path.read_text()
+        assert f".entry {kernel.entry}(" in ptx, kernel
+        # The driver may fuse a product and a sum unless they name their rounding.
+        assert not re.search(r"\.f64|\.local|\.approx|\.ftz|\b(mul|add|sub)\.f32|\bcall", ptx), kernel
+        assert ("dp4a" in ptx) == is_quantized(kernel), kernel
+
+
+@pytest.mark.parametrize(("target", "instruction"), [("cpu-vnni", b"vpdpbusd"), ("cpu-avx2", b"pmadd.ub.sw")])
+def test_the_x86_forms_use_their_byte_products(target, instruction):
+    kernels = [kernel for kernel in kernels_for(target, "llama-tiny", "fp16", [1, 8]) if is_quantized(kernel)]
+    assert [instruction in path.read_bytes() for path in compiled(target, kernels).values()] == [True, True]

@@ -1,0 +1,115 @@
+"""A stage on the CPU device. Whatever shape the batches take, its rows must be those of the plainest run."""
+
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from strata.device.choice import open_device
+from strata.errors import StrataError
+from strata.link.batch import Batch, Span
+from strata.main.head import Head, embed
+from strata.measure.random_weights import random_tensor
+from strata.measure.synth import synthetic_model
+from strata.model.architectures import model_of
+from strata.worker.stage import DeviceStage, StageOptions
+from tests.forms import same_bits
+from tests.llama_reference import reference_logits
+
+MODEL = model_of(synthetic_model("llama-tiny,layers=2"))
+CONTEXT, NUM_SLOTS = 150, 3
+
+
+def stage_of(model, **options):
+    options = StageOptions(**{"max_context": CONTEXT, "num_slots": NUM_SLOTS, "prefill": 70} | options)
+    return closing(DeviceStage(model, open_device("cpu"), options, 0, model.geometry.num_layers))
+
+
+@pytest.fixture(scope="module")
+def stage():
+    with stage_of(MODEL) as stage:
+        yield stage
+
+
+def whole(stage, tokens, model=MODEL):
+    count = len(tokens)
+    return stage.run(Batch((Span(0, 0, count, count, count, reset=True),), embed(model, tokens)))
+
+
+@pytest.mark.parametrize("width", [*range(1, 10), 33, 64, 65, 71])
+def test_any_width_gives_the_same_bits(stage, width):
+    tokens = np.random.default_rng(0).integers(512, size=CONTEXT).tolist()
+    expected, digests = whole(stage, tokens), stage.digests(0)
+    rows = []
+    for start in range(0, CONTEXT, width):
+        piece = tokens[start : start + width]
+        span = Span(1, start, len(piece), len(piece), len(piece), reset=start == 0)
+        rows.append(stage.run(Batch((span,), embed(MODEL, piece))))
+    assert same_bits(np.concatenate(rows), expected)
+    assert stage.digests(1) == digests and len(set(digests)) == 2
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_slots_that_share_batches_and_drop_rows_match_plain_runs(stage, seed):
+    rng = np.random.default_rng(seed)
+    held, uncertain = [[] for _ in range(NUM_SLOTS)], [0] * NUM_SLOTS
+    with stage_of(MODEL, num_slots=1) as plain:
+        for step in range(25):
+            spans, new = [], []
+            for slot in rng.permutation(NUM_SLOTS)[: NUM_SLOTS if step == 0 else rng.integers(1, 4)].tolist():
+                count = int(rng.choice([0, 1, 3, 8, 45]))
+                reset = step == 0 or len(held[slot]) + count > CONTEXT
+                if reset:
+                    held[slot], uncertain[slot] = [], 0
+                dropped = int(rng.integers(uncertain[slot] + 1))
+                kept = held[slot][: len(held[slot]) - dropped]
+                certain, returned = count if count > 8 else min(count, 1), int(rng.integers(count + 1))
+                spans.append(Span(slot, len(kept), count, certain, returned, uncertain[slot] - dropped, dropped, reset))
+                tokens = rng.integers(512, size=count).tolist()
+                held[slot], uncertain[slot] = kept + tokens, count - certain
+                new += tokens
+            rows = embed(MODEL, new) if new else np.empty((0, 256), np.float32)
+            found = stage.run(Batch(tuple(spans), rows))
+            expected = [whole(plain, held[s.slot])[-s.num_returned :] for s in spans if s.num_returned]
+            assert same_bits(found, np.concatenate([rows[:0], *expected]))
+
+
+def test_a_refused_batch_changes_nothing(stage):
+    expected = whole(stage, [5, 6, 7])[2:]
+    whole(stage, [5, 6])
+    with pytest.raises(StrataError, match="continues at position 2, not 3"):
+        stage.run(Batch((Span(0, 3, 1, 1, 1),), embed(MODEL, [7])))
+    assert same_bits(stage.run(Batch((Span(0, 2, 1, 1, 1),), embed(MODEL, [7]))), expected)
+
+
+def test_a_stage_too_large_for_its_device_is_refused_before_it_loads():
+    with pytest.raises(StrataError, match=r"MiB free.*--max-context"):
+        stage_of(MODEL, max_context=2**24, num_slots=1024)
+
+
+def test_odd_sizes_biases_and_a_partial_rotation_match_the_reference():
+    file = synthetic_model("llama-tiny,type=F32,width=50,heads=6,kv_heads=2,head_size=22,ffn=77,vocab=301,layers=2")
+    tensors = dict(file.tensors)
+    for name, tensor in file.tensors.items():
+        if name.startswith("blk.") and len(tensor.shape) == 2 and "attn_k" not in name:
+            bias = name.replace(".weight", ".bias")
+            tensors[bias] = random_tensor(bias, "F32", tensor.shape[:1], 0, 0.3)
+    file = replace(file, tensors=tensors, metadata={**file.metadata, "llama.rope.dimension_count": 12})
+    model, tokens = model_of(file), np.random.default_rng(0).integers(301, size=40).tolist()
+    with stage_of(model, kv_type="f32") as stage, closing(open_device("cpu")) as device:
+        logits = np.array(list(Head(model, device).logits(whole(stage, tokens, model))))
+    np.testing.assert_allclose(logits, reference_logits(file, tokens), atol=1e-4)
+
+
+def test_the_heads_shortlist_holds_the_best_logits_or_gives_way_to_the_row():
+    model = model_of(synthetic_model("llama-tiny,layers=1,vocab=20011"))
+    rows = np.random.default_rng(0).standard_normal((3, 256), np.float32)
+    with closing(open_device("cpu")) as device:
+        head = Head(model, device)
+        for row, logits in zip(rows, list(head.logits(rows)), strict=True):
+            for count, is_short in ((1, True), (40, True), (3000, False), (None, False)):
+                ids, best = head.best(row, count)
+                assert same_bits(best, logits[ids]) and (len(ids) < len(logits)) == is_short
+                assert set(np.argsort(-logits)[:count]) <= set(ids)
+        assert np.isnan(head.best(np.full(256, np.inf, np.float32), 1)[1]).all()

@@ -53,17 +53,18 @@ def _quantized_segment(weight_type: str, tiles: int, columns: int, rolled: bool)
     parts, x_words, words = block_values // BLOCK, BLOCK_WORDS["int8"], scale_group // 4
     tile_block_bytes = LANES * block_bytes
     part_bytes = tile_block_bytes // parts
-    step_bytes = tile_block_bytes if parts == 1 else 0  # A block of many parts is a whole segment.
+    whole_segments = block_values == SEGMENT
+    step_bytes = 0 if whole_segments else tile_block_bytes
     first_sum = SUM if scale_group == BLOCK else FIRST_SUM
     each_column = span if rolled else range
 
     @device_func
-    def add_block(sums: Registers, stored: Bytes, part: Int, x: Reals, num_columns: Int) -> None:
+    def add_block(sums: Registers, stored: Bytes, part: Int, grid: Words, x: Reals, live: Int) -> None:
         for line in range(0, part_bytes, _CACHE_LINE):
             prefetch(stored, PREFETCH_BYTES + part * part_bytes + line)
         codes = int_registers(8)
-        scale, offset, second_scale, second_offset = decode(stored, part, codes)
-        for column in each_column(num_columns if rolled else columns):
+        scale, offset, second_scale, second_offset = decode(stored, part, codes, grid)
+        for column in each_column(live if rolled else columns):
             block = x + column * x_words
             d = load_packed(block, SCALE)
             total = fma(to_float(dot(codes, as_words(block), words, bits)), scale * d, sums[column])
@@ -75,20 +76,24 @@ def _quantized_segment(weight_type: str, tiles: int, columns: int, rolled: bool)
             sums[column] = total
 
     @device_func
-    def add_tiles(sums: Registers, weights: Bytes, stride: Int, i: Int, x: Reals, panel: Int, live: Int) -> None:
+    def add_tiles(
+        sums: Registers, weights: Bytes, stride: Int, i: Int, grid: Words, x: Reals, panel: Int, live: Int
+    ) -> None:
         for tile in range(tiles):
-            stored = weights + (stride * tile + i * step_bytes)
-            add_block(sums + tile * columns, stored, i % parts, x + panel * (i * x_words), live)
+            stored = weights + (stride * tile + i // parts * step_bytes)
+            add_block(sums + tile * columns, stored, i % parts, grid, x + panel * (i * x_words), live)
 
     @device_func
-    def add_segment(sums: Registers, weights: Bytes, stride: Int, x: Reals, panel: Int, count: Int, live: Int) -> None:
+    def add_segment(
+        sums: Registers, weights: Bytes, stride: Int, grid: Words, x: Reals, panel: Int, count: Int, live: Int
+    ) -> None:
         # Unrolling puts all of a GPU lane's loads in flight at once. On a CPU it would only spill registers.
-        if IS_GPU and (parts > 1 or count == _SEGMENT_BLOCKS):
+        if IS_GPU and (whole_segments or count == _SEGMENT_BLOCKS):
             for i in range(_SEGMENT_BLOCKS):
-                add_tiles(sums, weights, stride, i, x, panel, live)
+                add_tiles(sums, weights, stride, i, grid, x, panel, live)
         else:
             for j in span(count):
-                add_tiles(sums, weights, stride, j, x, panel, live)
+                add_tiles(sums, weights, stride, j, grid, x, panel, live)
 
     return add_segment, part_bytes
 
@@ -99,7 +104,9 @@ def _float_segment(weight_type: str, tiles: int, columns: int) -> tuple[Any, int
     step_bytes = step * LANES * element_bytes
 
     @device_func
-    def add_segment(sums: Registers, weights: Bytes, stride: Int, x: Reals, panel: Int, count: Int, live: Int) -> None:
+    def add_segment(
+        sums: Registers, weights: Bytes, stride: Int, grid: Words, x: Reals, panel: Int, count: Int, live: Int
+    ) -> None:
         for i in span(count * (BLOCK // step)):
             values = x + (i // (BLOCK // step) * panel * BLOCK + i % (BLOCK // step) * step)
             for tile in range(tiles):
@@ -136,6 +143,7 @@ def product(weight_type: str, tiles: int, columns: int, rolled: bool, max_teams:
     def product(
         rows: Words,
         weights: Bytes,
+        grid: Words,
         x: Reals,
         bias: Reals,
         y: Reals,
@@ -166,7 +174,7 @@ def product(weight_type: str, tiles: int, columns: int, rolled: bool, max_teams:
                     sums[i] = 0.0
                 count = minimum(num_blocks - block, _SEGMENT_BLOCKS)
                 segment_x = panel_x + block * panel * x_words
-                add_segment(sums, tile_weights + block * block_bytes, stride, segment_x, panel, count, live)
+                add_segment(sums, tile_weights + block * block_bytes, stride, grid, segment_x, panel, count, live)
                 for i in each_sum(live if rolled else num_sums):
                     store(parts, (team() * num_sums + i) * LANES, sums[i])
             group_barrier()

@@ -118,6 +118,18 @@ def _scale_and_offset(std: float, *, offset: int, variance: float, ratio: float)
     return shape
 
 
+def _scattered_scale(std: float, *, mean_square: float) -> Shaper:
+    """For IQ1_M, whose half-precision scale is cut into the top nibbles of the block's last four shorts."""
+    table = _half_bits(_block_scales(std / math.sqrt(mean_square)))
+
+    def shape(blocks: np.ndarray) -> None:
+        shorts = blocks.view("<u2")[:, -4:]
+        scale = table.take(shorts[:, 0] >> 12 | shorts[:, 1] >> 12 << 4)
+        shorts[:] = shorts & 0xFFF | scale[:, None] >> np.array([0, 4, 8, 12], np.uint16) << 12
+
+    return shape
+
+
 # Of scale * code - 1.5 * minimum, with 4-bit scales and minimums and 2-bit codes.
 _Q2_K_VARIANCE = _mean_square(0, 16) * (_mean_square(0, 4) + 1.5**2) - 2 * (1.5 * 7.5) ** 2
 
@@ -131,12 +143,21 @@ _SHAPERS: dict[str, Callable[[float], Shaper]] = {
     "Q5_0": functools.partial(_one_scale, offset=0, mean_square=_mean_square(-16, 16)),
     "Q5_1": functools.partial(_scale_and_offset, offset=0, variance=(32**2 - 1) / 12, ratio=-15.5),
     "IQ4_NL": functools.partial(_one_scale, offset=0, mean_square=_IQ4_MEAN_SQUARE),
+    "Q2_0": functools.partial(_one_scale, offset=0, mean_square=_mean_square(-1, 3)),
     "Q2_K": functools.partial(_scale_and_offset, offset=80, variance=_Q2_K_VARIANCE, ratio=1.5),
     "Q3_K": functools.partial(_one_scale, offset=108, mean_square=_mean_square(-32, 32) * _mean_square(-4, 4)),
     "Q4_K": functools.partial(_scale_and_minimum, num_codes=16),
     "Q5_K": functools.partial(_scale_and_minimum, num_codes=32),
     "Q6_K": functools.partial(_one_scale, offset=208, mean_square=_mean_square(-128, 128) * _mean_square(-32, 32)),
     "IQ4_XS": functools.partial(_one_scale, offset=0, mean_square=_mean_square(-32, 32) * _IQ4_MEAN_SQUARE),
+    # The grid types' mean squares are those of random blocks under a scale of 1.
+    "IQ1_S": functools.partial(_one_scale, offset=0, mean_square=51.9),
+    "IQ1_M": functools.partial(_scattered_scale, mean_square=51.9),
+    "IQ2_XXS": functools.partial(_one_scale, offset=0, mean_square=2834),
+    "IQ2_XS": functools.partial(_one_scale, offset=0, mean_square=3123),
+    "IQ2_S": functools.partial(_one_scale, offset=0, mean_square=3191),
+    "IQ3_XXS": functools.partial(_one_scale, offset=0, mean_square=20272),
+    "IQ3_S": functools.partial(_one_scale, offset=0, mean_square=19655),
 }
 
 RANDOM_TYPES = tuple(_SHAPERS)

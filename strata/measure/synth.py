@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import gguf
 import numpy as np
@@ -230,9 +230,9 @@ def write_gguf(model: ModelFile, out: Path) -> None:
                 if key != "general.architecture":
                     _add_metadata(writer, key, value)
             for tensor in model.tensors.values():
-                stored_shape = (*tensor.shape[:-1], tensor.row_bytes)
-                stored_type = gguf.GGMLQuantizationType(tensor.type.id)
-                writer.add_tensor_info(tensor.name, stored_shape, np.dtype(np.uint8), tensor.num_bytes, stored_type)
+                # The package has no name for Q2_0. Unless the values are said to be bytes, it just writes the id.
+                type_id = cast(gguf.GGMLQuantizationType, tensor.type.id)
+                writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), tensor.num_bytes, type_id)
             writer.write_header_to_file()
             writer.write_kv_data_to_file()
             writer.write_ti_data_to_file()

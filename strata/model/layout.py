@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 
+import gguf
 import numpy as np
 
 from strata.device.target import Target
@@ -19,12 +21,20 @@ _FIELDS = {
     "Q5_0": ((6, 22), (2, 6), (0, 2)),
     "Q5_1": ((8, 24), (4, 8), (0, 4)),
     "IQ4_NL": ((2, 18), (0, 2)),
+    "Q2_0": ((2, 18), (0, 2)),
     "Q2_K": ((0, 80), (80, 84)),
     "Q3_K": ((0, 96), (96, 108), (108, 110)),
     "Q4_K": ((0, 144),),
     "Q5_K": ((0, 176),),
     "Q6_K": ((0, 208), (208, 210)),
     "IQ4_XS": ((8, 136), (0, 8)),
+    "IQ1_S": ((2, 50), (0, 2)),
+    "IQ1_M": ((0, 48), (48, 56)),
+    "IQ2_XXS": ((2, 66), (0, 2)),
+    "IQ2_XS": ((2, 66), (66, 74), (0, 2)),
+    "IQ2_S": ((2, 82), (0, 2)),
+    "IQ3_XXS": ((2, 98), (0, 2)),
+    "IQ3_S": ((2, 66), (74, 106), (66, 74), (106, 110), (0, 2)),
 }
 MATRIX_TYPES = (*FLOAT_TYPES, *_FIELDS)
 
@@ -83,6 +93,18 @@ class PaddedRows:
                 if stored.shape != (count, self.row_bytes):
                     stored = np.pad(stored, ((0, count - len(stored)), (0, self.row_bytes - stored.shape[1])))
                 yield interleave(stored, self.tensor.type, target)
+
+
+@cache
+def grid_words(type_name: str) -> np.ndarray:
+    """The type's grid as `strata.kernels.formats.grids` reads it. Most types have none, and get an empty one."""
+    reference = getattr(gguf.quants, type_name, None)
+    if reference is None or reference.grid_hex is None:
+        return np.empty(0, np.uint32)
+    reference.init_grid()
+    ranks = np.searchsorted(reference.grid_map, reference.grid.reshape(reference.grid_shape))
+    shifts = np.array([0, 8, 16, 24, 4, 12, 20, 28])[: ranks.shape[1]]
+    return (ranks << shifts).sum(axis=1).astype(np.uint32)
 
 
 def interleaved_run_bytes(target: Target, element_bytes: int) -> int:

@@ -8,7 +8,7 @@ import numpy as np
 from strata.device.plan import Buffer, Kernel, Launch, Place
 from strata.device.target import Target
 from strata.kernels.sizes import BLOCK, BLOCK_WORDS, LANES, MAX_TEAMS, SEGMENT
-from strata.model.layout import FLOAT_TYPES, PaddedRows, rounded_up
+from strata.model.layout import FLOAT_TYPES, PaddedRows, grid_words, rounded_up
 
 MAX_WINDOW = 8
 # Weights are padded to whole groups of the most tiles that any tiling takes at once.
@@ -55,6 +55,8 @@ class Matrix:
         self.num_rows = sum(part.num_rows for part in parts)
         self._num_blocks = -(-parts[0].tensor.shape[-1] // BLOCK)
         self.weights = Buffer(rounded_up(self.num_rows, _MAX_TILES * LANES) * parts[0].row_bytes, self._contents)
+        grid = grid_words(self.weight_type)
+        self._grid = Buffer.holding(grid) if grid.size else None
         self._bias = None if bias is None else Buffer.holding(bias)
 
     def launch(
@@ -76,7 +78,8 @@ class Matrix:
         num_segments = -(-self._num_blocks * BLOCK // SEGMENT)
         num_rounds = -(-num_segments // max_teams)
         arguments = (
-            *(rows, self.weights, x, self._bias or self.weights, y, y_stride),
+            # A kernel never reads a grid or a bias that it lacks, so any address will do for those.
+            *(rows, self.weights, self._grid or self.weights, x, self._bias or self.weights, y, y_stride),
             *(num_tiles, self._num_blocks, panel, num_panels, int(self._bias is not None), int(accumulate)),
         )
         return Launch(kernel, -(-num_tiles // tiles) * num_panels, -(-num_segments // num_rounds), arguments)

@@ -8,19 +8,21 @@ from strata.device.cache import compile_kernels
 from strata.device.plan import kernels_of
 from strata.measure.random_weights import random_tensor
 from strata.model.blocks import NormedProjection
+from strata.model.file import Tensor
 from strata.model.layout import FLOAT_TYPES, MATRIX_TYPES, PaddedRows
 from strata.model.projection import Projection
 from strata.model.tensor_types import TENSOR_TYPES, decode_rows
 from strata.model.workspace import Workspace
 from tests import kernel_reference as reference
 from tests.forms import FORMS, float_tensor, loaded, opened, relative_error, same_bits
+from tests.gguf_bytes import fixture_path
 
 NUM_ROWS, NUM_COLUMNS, CHUNK = 75, 37, 64
 
 
 def row_length(weight_type):
     """More segments than a group has teams, and the last of them short where the format allows."""
-    return {1: 4351 + 30, 32: 4352 + 96, 256: 4352}[TENSOR_TYPES[weight_type].block_values]
+    return {1: 4351 + 30, 32: 4352 + 96, 64: 4352 + 192, 256: 4352}[TENSOR_TYPES[weight_type].block_values]
 
 
 def widths(form, weight_type):
@@ -102,6 +104,17 @@ def test_bits_depend_on_neither_the_width_nor_the_form(form, weight_type):
         assert same_bits(found, products(FORMS[0], weight_type)[1]), width
 
 
+@pytest.mark.parametrize("weight_type", [name for name in MATRIX_TYPES if name not in FLOAT_TYPES])
+def test_kernels_decode_recorded_blocks_as_ggml_does(weight_type):
+    recorded = np.load(fixture_path("qwen4exp-tiny/quant-blocks.npz"))
+    stored, values = recorded[f"{weight_type}_bytes"].reshape(16, -1), recorded[f"{weight_type}_values"].reshape(16, -1)
+    tensor = Tensor("recorded", TENSOR_TYPES[weight_type], values.shape, lambda start, stop: stored[start:stop])
+    # Each input picks out one value of every row.
+    picks = np.eye(values.shape[1], dtype=np.float32)
+    found = multiply(FORMS[0], [tensor], picks, [CHUNK])[CHUNK][:, :16].T / reference.rms_norm(picks, 1, 1e-5)[0, 0]
+    assert (np.abs(found - values) <= 1e-6 * np.abs(values).max(axis=1, keepdims=True)).all()
+
+
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("weight_type", ["Q4_K", "Q5_K", "Q6_K", "Q8_0"])
 def test_the_largest_codes_do_not_overflow_short_sums(form, weight_type):
@@ -109,7 +122,7 @@ def test_the_largest_codes_do_not_overflow_short_sums(form, weight_type):
     stored = tensor.read_rows(0, 2).reshape(2, -1, tensor.type.block_bytes)
     codes = {"Q4_K": slice(16, None), "Q5_K": slice(16, None), "Q6_K": slice(192), "Q8_0": slice(2, None)}[weight_type]
     stored[..., codes] = 128 if weight_type == "Q8_0" else 255
-    extreme = type(tensor)(tensor.name, tensor.type, tensor.shape, lambda a, b: stored.reshape(2, -1)[a:b])
+    extreme = Tensor(tensor.name, tensor.type, tensor.shape, lambda a, b: stored.reshape(2, -1)[a:b])
     x = np.array([[1.0], [-1.0]], np.float32).repeat(256, axis=1)
     assert relative_error(multiply(form, [extreme], x, [2])[2][:, :2], expected(extreme, x)) < 1e-5
 

@@ -7,14 +7,15 @@ import pytest
 
 from strata.errors import StrataError
 from strata.measure.random_weights import RANDOM_TYPES, random_rows, random_tensor
+from strata.model.tensor_types import decode_rows
 
 
 @pytest.mark.parametrize("type_name", RANDOM_TYPES)
 @pytest.mark.parametrize("row_length", [256, 14336])
 def test_values_are_centred_and_scaled_by_the_row_length(type_name, row_length):
-    rows = random_rows(type_name, 200_000 // row_length, row_length, seed=1)
-    values = gguf.dequantize(rows, gguf.GGMLQuantizationType[type_name]) * np.sqrt(row_length)
-    assert values.shape == (len(rows), row_length)
+    tensor = random_tensor("weight", type_name, (200_000 // row_length, row_length), 1, row_length**-0.5)
+    values = decode_rows(tensor, 0, tensor.num_rows) * np.sqrt(row_length)
+    assert values.shape == tensor.shape
     assert values.std() == pytest.approx(1, abs=0.03)
     assert abs(values.mean()) < 0.02
     assert np.sqrt(np.mean(values.mean(axis=1) ** 2)) < 4 / np.sqrt(row_length)
@@ -47,7 +48,7 @@ def test_bytes_do_not_depend_on_how_rows_are_asked_for(type_name):
 
 def test_bytes_are_the_same_on_every_machine():
     digest = hashlib.sha256(b"".join(random_rows(name, 16, 512, seed=5).tobytes() for name in RANDOM_TYPES))
-    assert digest.hexdigest()[:16] == "2f8092a6b69cfeb0"
+    assert digest.hexdigest()[:16] == "c7e69faa048454ed"
 
 
 def test_seeds_differ():

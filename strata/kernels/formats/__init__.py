@@ -1,0 +1,47 @@
+"""One decoder for each quantization format, shared by every matrix routine.
+
+A tile is 16 rows, one to a lane. Each of its blocks is stored as the rows' whole 16-byte pieces, interleaved, then
+their remaining words and halves, lane by lane. `strata.model.layout` has the order of each format's fields.
+
+`decode(block, part, codes, grid)` unpacks the `part`th 32 values of a block into eight words of byte codes. It
+returns a scale and an offset for the first 16 values, then for the last 16: value = scale * code + offset.
+"""
+
+from typing import Any, NamedTuple
+
+from strata.kernels.formats import grids, k_quants, small_blocks
+
+
+class Format(NamedTuple):
+    """`bits` is the width of a code (8 means signed), and `group` values, 16 or 32, share a scale."""
+
+    decode: Any
+    block_values: int
+    block_bytes: int
+    bits: int
+    group: int
+    has_offset: bool
+
+
+FORMATS = {
+    "Q8_0": Format(small_blocks.decode_q8_0, 32, 34, bits=8, group=32, has_offset=False),
+    "Q4_0": Format(small_blocks.decode_q4_0, 32, 18, bits=4, group=32, has_offset=True),
+    "Q4_1": Format(small_blocks.decode_q4_1, 32, 20, bits=4, group=32, has_offset=True),
+    "Q5_0": Format(small_blocks.decode_q5_0, 32, 22, bits=5, group=32, has_offset=True),
+    "Q5_1": Format(small_blocks.decode_q5_1, 32, 24, bits=5, group=32, has_offset=True),
+    "IQ4_NL": Format(small_blocks.decode_iq4_nl, 32, 18, bits=8, group=32, has_offset=False),
+    "Q2_0": Format(small_blocks.decode_q2_0, 64, 18, bits=2, group=32, has_offset=True),
+    "Q2_K": Format(k_quants.decode_q2_k, 256, 84, bits=2, group=16, has_offset=True),
+    "Q3_K": Format(k_quants.decode_q3_k, 256, 110, bits=3, group=16, has_offset=True),
+    "Q4_K": Format(k_quants.decode_q4_k, 256, 144, bits=4, group=32, has_offset=True),
+    "Q5_K": Format(k_quants.decode_q5_k, 256, 176, bits=5, group=32, has_offset=True),
+    "Q6_K": Format(k_quants.decode_q6_k, 256, 210, bits=6, group=16, has_offset=True),
+    "IQ4_XS": Format(k_quants.decode_iq4_xs, 256, 136, bits=8, group=32, has_offset=False),
+    "IQ1_S": Format(grids.decode_iq1_s, 256, 50, bits=8, group=32, has_offset=False),
+    "IQ1_M": Format(grids.decode_iq1_m, 256, 56, bits=8, group=16, has_offset=False),
+    "IQ2_XXS": Format(grids.decode_iq2_xxs, 256, 66, bits=8, group=32, has_offset=False),
+    "IQ2_XS": Format(grids.decode_iq2_xs, 256, 74, bits=8, group=16, has_offset=False),
+    "IQ2_S": Format(grids.decode_iq2_s, 256, 82, bits=8, group=16, has_offset=False),
+    "IQ3_XXS": Format(grids.decode_iq3_xxs, 256, 98, bits=8, group=32, has_offset=False),
+    "IQ3_S": Format(grids.decode_iq3_s, 256, 110, bits=8, group=32, has_offset=False),
+}

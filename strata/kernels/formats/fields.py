@@ -1,0 +1,51 @@
+"""Reading a block's fields, and what several decoders share."""
+
+from numba_dpex import device_func
+
+from strata.kernels.lanes import (
+    Bytes,
+    Float,
+    Floats,
+    Int,
+    Ints,
+    as_halves,
+    as_words,
+    load,
+    load_interleaved,
+    nibble_table,
+)
+from strata.kernels.sizes import LANES
+
+Affine = tuple[Floats, Floats, Floats, Floats]
+
+NIBBLES = 0x0F0F0F0F
+iq4_levels = nibble_table((-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113))
+
+
+@device_func
+def word(block: Bytes, index: Int) -> Ints:
+    """A word of the block's 16-byte pieces. On a GPU the index must become a constant."""
+    return load_interleaved(as_words(block), index)
+
+
+@device_func
+def word_at(block: Bytes, byte: Int) -> Ints:
+    """A word after the 16-byte pieces, by its offset in one row's block."""
+    return load(as_words(block + byte * LANES), 0)
+
+
+@device_func
+def half_at(block: Bytes, byte: Int) -> Floats:
+    return load(as_halves(block + byte * LANES), 0)
+
+
+@device_func
+def moved(word: Ints, source: Int, target: Int) -> Ints:
+    """`word` shifted so that bit `source` lands on bit `target`."""
+    return word >> (source - target) if source >= target else word << (target - source)
+
+
+@device_func
+def centred(scale: Floats, middle: Float) -> Affine:
+    """value = scale * (code - middle)"""
+    return scale, scale * -middle, scale, scale * -middle

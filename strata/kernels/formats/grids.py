@@ -1,0 +1,136 @@
+"""The formats that store indexes into a grid of 4 or 8 magnitudes, with signs apart.
+
+An entry of `grid` is a word of nibbles: the rank of each magnitude, the first four in the bytes' low nibbles and the
+last four in their high ones. A sign goes in a nibble's top bit, and one table look-up then gives eight codes.
+"""
+
+from typing import Any
+
+from numba_dpex import device_func
+
+from strata.kernels.formats.fields import Affine, half_at, word, word_at
+from strata.kernels.lanes import (
+    Bytes,
+    Floats,
+    Int,
+    Ints,
+    Registers,
+    Words,
+    float_of_half,
+    nibble_table,
+    spread,
+    to_float,
+)
+
+
+def _signed_table(magnitudes: tuple[int, ...]) -> Any:
+    positive = (*magnitudes, *[0] * (8 - len(magnitudes)))
+    return nibble_table((*positive, *(-magnitude for magnitude in positive)))
+
+
+_iq2_levels = _signed_table((8, 25, 43))
+_iq3_xxs_levels = _signed_table((4, 12, 20, 28, 36, 44, 52, 62))
+_iq3_s_levels = _signed_table((1, 3, 5, 7, 9, 11, 13, 15))
+# IQ1's grid holds -1, 0 and 1, which the sign shifts by an eighth up or down. These codes count eighths.
+_iq1_levels = nibble_table((-7, 1, 9, 0, 0, 0, 0, 0, -9, -1, 7, 0, 0, 0, 0, 0))
+
+_SIGN_BITS = 0x88888888
+_LAST_SIGN = 0x80000000
+
+
+@device_func
+def _seven_signs(bits: Ints) -> Ints:
+    """The low seven bits, as the signs of the first seven nibbles."""
+    return (bits & 127) * 0x01020408 & _SIGN_BITS
+
+
+@device_func
+def _eight_signs(bits: Ints) -> Ints:
+    return _seven_signs(bits) | bits << 24 & _LAST_SIGN
+
+
+@device_func
+def _even_signs(bits: Ints) -> Ints:
+    """Seven signs, and an eighth that makes the number of minuses even. The product adds them up in its top bit."""
+    signs = _seven_signs(bits)
+    return signs | signs * 0x11111111 & _LAST_SIGN
+
+
+@device_func
+def _odd_multiple(d: Floats, level: Ints) -> Floats:
+    return d * to_float(2 * level + 1)
+
+
+@device_func
+def _two_scales(d: Floats, first: Ints, second: Ints) -> Affine:
+    return _odd_multiple(d, first), spread(0.0), _odd_multiple(d, second), spread(0.0)
+
+
+@device_func
+def decode_iq2_xxs(block: Bytes, part: Int, codes: Registers, grid: Words) -> Affine:
+    indexes, rest = word(block, 2 * part), word(block, 2 * part + 1)
+    for j in range(4):
+        codes[2 * j], codes[2 * j + 1] = _iq2_levels(grid[indexes >> 8 * j & 255] | _even_signs(rest >> 7 * j))
+    return _two_scales(half_at(block, 64) * 0.125, rest >> 28, rest >> 28)
+
+
+@device_func
+def decode_iq2_xs(block: Bytes, part: Int, codes: Registers, grid: Words) -> Affine:
+    for j in range(4):
+        entry = word(block, 2 * part + j // 2) >> j % 2 * 16
+        codes[2 * j], codes[2 * j + 1] = _iq2_levels(grid[entry & 511] | _even_signs(entry >> 9))
+    levels = word_at(block, 64 + part // 4 * 4) >> part % 4 * 8
+    return _two_scales(half_at(block, 72) * 0.125, levels & 15, levels >> 4 & 15)
+
+
+@device_func
+def decode_iq2_s(block: Bytes, part: Int, codes: Registers, grid: Words) -> Affine:
+    low, signs, high = word(block, part), word(block, 8 + part), word(block, 16 + part // 4) >> part % 4 * 8
+    for j in range(4):
+        index = low >> 8 * j & 255 | high << 8 - 2 * j & 0x300
+        codes[2 * j], codes[2 * j + 1] = _iq2_levels(grid[index] | _eight_signs(signs >> 8 * j))
+    levels = word(block, 18 + part // 4) >> part % 4 * 8
+    return _two_scales(half_at(block, 80) * 0.125, levels & 15, levels >> 4 & 15)
+
+
+@device_func
+def decode_iq3_xxs(block: Bytes, part: Int, codes: Registers, grid: Words) -> Affine:
+    rest = word(block, 16 + part)
+    for j in range(4):
+        indexes = word(block, 2 * part + j // 2) >> j % 2 * 16
+        ranks = grid[indexes & 255] | grid[indexes >> 8 & 255] << 4
+        codes[2 * j], codes[2 * j + 1] = _iq3_xxs_levels(ranks | _even_signs(rest >> 7 * j))
+    return _two_scales(half_at(block, 96) * 0.25, rest >> 28, rest >> 28)
+
+
+@device_func
+def decode_iq3_s(block: Bytes, part: Int, codes: Registers, grid: Words) -> Affine:
+    signs, high = word(block, 16 + part), word_at(block, 96 + part // 4 * 4) >> part % 4 * 8
+    for j in range(4):
+        low = word(block, 2 * part + j // 2) >> j % 2 * 16
+        first, second = low & 255 | high << 8 - 2 * j & 256, low >> 8 & 255 | high << 7 - 2 * j & 256
+        codes[2 * j], codes[2 * j + 1] = _iq3_s_levels(grid[first] | grid[second] << 4 | _eight_signs(signs >> 8 * j))
+    level = word_at(block, 104) >> part * 4 & 15
+    return _two_scales(half_at(block, 108), level, level)
+
+
+@device_func
+def decode_iq1_s(block: Bytes, part: Int, codes: Registers, grid: Words) -> Affine:
+    low, rest = word(block, part), word(block, 8 + part // 2) >> part % 2 * 16
+    signs = (rest >> 15 & 1) * _SIGN_BITS
+    for j in range(4):
+        codes[2 * j], codes[2 * j + 1] = _iq1_levels(grid[low >> 8 * j & 255 | (rest >> 3 * j & 7) << 8] | signs)
+    return _two_scales(half_at(block, 48) * 0.125, rest >> 12 & 7, rest >> 12 & 7)
+
+
+@device_func
+def decode_iq1_m(block: Bytes, part: Int, codes: Registers, grid: Words) -> Affine:
+    low, rest = word(block, part), word(block, 8 + part // 2) >> part % 2 * 16
+    for j in range(4):
+        signs = (rest >> 4 * j + 3 & 1) * _SIGN_BITS
+        codes[2 * j], codes[2 * j + 1] = _iq1_levels(grid[low >> 8 * j & 255 | (rest >> 4 * j & 7) << 8] | signs)
+    # The block's half-precision scale is spread over the top nibbles of four shorts of 3-bit scales.
+    first, second = word_at(block, 48), word_at(block, 52)
+    d = float_of_half(first >> 12 & 0xF | first >> 24 & 0xF0 | second >> 4 & 0xF00 | second >> 16 & 0xF000)
+    levels = word_at(block, 48 + part // 4 * 4) >> part // 2 % 2 * 16 + part % 2 * 6
+    return _two_scales(d * 0.125, levels & 7, levels >> 3 & 7)

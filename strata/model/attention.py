@@ -117,5 +117,5 @@ def _register_tile(target: Target, width: int, heads_per_kv_head: int, num_vecto
     if not target.is_gpu:
         heads = largest_divisor(heads_per_kv_head, 6)
         return heads, largest_divisor(num_vectors, 6 // heads)
-    heads = 1 if width <= MAX_WINDOW else largest_divisor(heads_per_kv_head, 8 * target.max_tiles // num_vectors)
+    heads = 1 if width <= MAX_WINDOW else largest_divisor(heads_per_kv_head, 12 * target.max_tiles // num_vectors)
     return heads, largest_divisor(num_vectors, 8)

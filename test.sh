@@ -1,0 +1,6 @@
+#!/bin/sh
+# Runs the tests, setting this clone up first if need be. Arguments go to pytest, with paths from the repository's root.
+set -eu
+cd "$(dirname "$(readlink -f "$0")")"
+scripts/setup.sh dev
+exec .venv/bin/pytest "$@"

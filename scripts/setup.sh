@@ -36,8 +36,14 @@ if ! uv --version >/dev/null 2>&1; then
 fi
 
 is_ready .venv/ready || {
-    rm -rf .venv
-    uv venv --quiet --no-project --python 3.11 .venv
+    case $PWD in
+    # Intel's CPU runtime finds no device if the real path of its library holds a space.
+    *" "*) venv=${XDG_CACHE_HOME:-$HOME/.cache}/strata/venv-$(echo "$PWD" | cksum | tr " " -) ;;
+    *) venv=.venv ;;
+    esac
+    rm -rf .venv "$venv"
+    uv venv --quiet --no-project --python 3.11 "$venv"
+    [ -e .venv ] || ln -s "$venv" .venv
 }
 uv pip install --python .venv --compile-bytecode --editable ".${extra:+[$extra]}"
 echo "$wanted" | tee .venv/ready >"$stamp"

@@ -1,5 +1,12 @@
-"""The error that a user can mend."""
+"""The error that a user can mend, and the quoting of foreign text in it."""
+
+_MAX_TEXT_LENGTH = 2000
 
 
 class StrataError(Exception):
     """Bad input or a missing resource. The message names the cause and the remedy, and is shown as it is."""
+
+
+def printable(text: str) -> str:
+    """A file's or a peer's text, made unable to drive a terminal or to forge a line of the log."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text[:_MAX_TEXT_LENGTH])

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from strata.cli.parser import build_parser
 from strata.errors import StrataError
+from strata.progress import LogAboveBars
 
 _USER_ERROR, _INTERRUPTED, _BROKEN_PIPE = 2, 130, 141
 
@@ -17,7 +18,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     logger = logging.getLogger("strata")
     if not logger.handlers:
-        logger.addHandler(logging.StreamHandler())
+        logger.addHandler(LogAboveBars())
     logger.setLevel(logging.INFO)
     try:
         arguments = build_parser().parse_args(argv)

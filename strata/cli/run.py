@@ -3,10 +3,13 @@
 import json
 import logging
 import secrets
+import signal
 import sys
+import threading
 import time
 from argparse import Namespace
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, fields
 
 from strata.cli.inputs import read_prompt_ids
@@ -53,7 +56,7 @@ class _Answerer:
             self.tokenizer = None
         self._stop_ids = self.tokenizer.stop_ids if self.tokenizer and not arguments.ignore_eos else frozenset()
 
-    def answer(self, engine: Engine, prompt: list[int]) -> _Answer:
+    def answer(self, engine: Engine, prompt: list[int], is_cut_short: Callable[[], bool] = lambda: False) -> _Answer:
         stream = self.tokenizer.stream() if self.tokenizer else None
         tokens, pieces, times = [], [], [time.perf_counter()]
         for token in engine.generate(prompt, self._max_tokens, self._sampling, self._stop_ids):
@@ -61,6 +64,8 @@ class _Answerer:
             tokens.append(token)
             if token not in self._stop_ids:
                 pieces.append(self._show(stream.push(token) if stream else f"{token} "))
+            if is_cut_short():
+                break
         pieces.append(self._show(stream.flush() if stream else ""))
         self._show("\n")
         if len(prompt) + len(tokens) == engine.max_context and tokens[-1] not in self._stop_ids:
@@ -122,7 +127,7 @@ def _prompt(arguments: Namespace, model: Model, answerer: _Answerer) -> list[int
 
 
 def _chat(engine: Engine, answerer: _Answerer, encode: Callable[[_Messages], list[int]]) -> None:
-    log.info("Type a message. /clear starts again, and Ctrl-D leaves.")
+    log.info("Type a message. Ctrl-C stops an answer, /clear starts again, and Ctrl-D leaves.")
     messages: _Messages = []
     for line in _typed_lines():
         if line == "/clear":
@@ -135,7 +140,25 @@ def _chat(engine: Engine, answerer: _Answerer, encode: Callable[[_Messages], lis
         except StrataError as error:
             log.error("%s The conversation is kept; /clear empties it.", error)
             continue
-        messages = [*asked, {"role": "assistant", "content": answerer.answer(engine, prompt).text}]
+        with _deferring_interrupt() as interrupted:
+            answer = answerer.answer(engine, prompt, interrupted.is_set)
+        messages = [*asked, {"role": "assistant", "content": answer.text}]
+
+
+@contextmanager
+def _deferring_interrupt() -> Iterator[threading.Event]:
+    """The first Ctrl-C only sets the event, since an exception inside a pass would end the links. A second raises."""
+    interrupted = threading.Event()
+
+    def note(*_: object) -> None:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        interrupted.set()
+
+    previous = signal.signal(signal.SIGINT, note)
+    try:
+        yield interrupted
+    finally:
+        signal.signal(signal.SIGINT, previous)
 
 
 def _typed_lines() -> Iterator[str]:
@@ -147,6 +170,8 @@ def _typed_lines() -> Iterator[str]:
         try:
             line = input("> " if is_terminal else "").strip()
         except EOFError:
+            if is_terminal:
+                print()
             return
         if line:
             yield line

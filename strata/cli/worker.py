@@ -37,7 +37,7 @@ def _serve(arguments: Namespace, on_ready: Callable[[str], None], **link_options
         model = open_model(arguments.model)
         begin, end = arguments.stage_begin, arguments.stage_end or model.geometry.num_layers
         stage = DeviceStage(model, open_device(arguments.device), stage_options(arguments), begin, end)
-        log.info("layers [%d, %d) of %r, on %s", begin, end, stage.info.model_name, stage.info.device)
+        log.info("layers [%d, %d) of %s, on %s", begin, end, stage.info.model_name, stage.info.device)
         return stage
 
     serve(load, arguments.host, arguments.port, on_ready, **link_options)

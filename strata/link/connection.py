@@ -8,9 +8,8 @@ from collections.abc import Iterable
 
 import grpc
 
-from strata.errors import StrataError
+from strata.errors import StrataError, printable
 from strata.link.address import Address
-from strata.link.messages import printable
 from strata.link.transport import METHOD_NAME, SERVICE_NAME, channel_options
 
 _TICK_S = 0.5

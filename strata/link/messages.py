@@ -11,7 +11,7 @@ from typing import TypeVar
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from strata.errors import StrataError
+from strata.errors import StrataError, printable
 from strata.link import stage_pb2 as pb
 from strata.link.batch import Batch, Span, StageInfo, check_spans
 
@@ -19,15 +19,9 @@ PROTOCOL_VERSION = 1
 PIECE_BYTES = 1 << 20
 
 _ROW_TYPE = np.dtype("<f4")
-_MAX_TEXT_LENGTH = 2000
 _SPAN_FIELDS = [field.name for field in fields(Span)]
 
 _Envelope = TypeVar("_Envelope", pb.Request, pb.Reply)
-
-
-def printable(text: str) -> str:
-    """A peer's text, made unable to drive a terminal or to forge a line of the log."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text[:_MAX_TEXT_LENGTH])
 
 
 def parse(envelope: type[_Envelope], data: bytes) -> _Envelope:

@@ -13,7 +13,7 @@ import jinja2.ext
 import jinja2.parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from strata.errors import StrataError
+from strata.errors import StrataError, printable
 from strata.main.tokenizer import Tokenizer
 
 _USE_RAW = "pass --raw to send the prompt as it is"
@@ -30,7 +30,9 @@ class ChatTemplate:
         try:
             self._template = _environment().from_string(source)
         except (jinja2.TemplateError, SyntaxError, RecursionError) as error:
-            raise StrataError(f"the model's chat template is not valid Jinja ({error}); {_USE_RAW}") from None
+            raise StrataError(
+                f"the model's chat template is not valid Jinja ({printable(str(error))}); {_USE_RAW}"
+            ) from None
         self._tokenizer = tokenizer
         self._defaults: dict[str, Any] = {"add_generation_prompt": True, "tools": None, "documents": None}
         for variable, role in _TOKEN_VARIABLES.items():
@@ -45,7 +47,7 @@ class ChatTemplate:
         # The template's expressions can raise whatever Python can.
         except Exception as error:
             raise StrataError(
-                f"the model's chat template failed: {error}; change the messages, or {_USE_RAW}"
+                f"the model's chat template failed: {printable(str(error))}; change the messages, or {_USE_RAW}"
             ) from None
 
     def encode(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> list[int]:

@@ -1,17 +1,19 @@
-"""Workers that the main process starts on its own machine, and that never outlive it.
-
-This module runs before the slow imports, so that the workers start while the main process is still making them.
-"""
+"""Workers that the main process starts on its own machine, and that never outlive it."""
 
 import json
+import logging
 import os
 import queue
 import subprocess
 import sys
 import threading
 from collections.abc import Sequence
+from contextlib import closing
 
 from strata.errors import StrataError
+from strata.progress import Mirror, Progress
+
+log = logging.getLogger(__name__)
 
 _EXIT_TIMEOUT_S = 3.0
 
@@ -31,6 +33,7 @@ class LoopbackWorkers:
     ) -> None:
         self._ranges = list(ranges)
         self._processes: list[subprocess.Popen[bytes]] = []
+        self._readers: list[threading.Thread] = []
         self._reports: queue.SimpleQueue[tuple[int, bytes]] = queue.SimpleQueue()
         self._addresses: dict[int, str] = {}
         model = os.fspath(model)
@@ -69,6 +72,8 @@ class LoopbackWorkers:
             process.stdin.close()
         for process in self._processes:
             _reap(process)
+        for reader in self._readers:
+            reader.join(_EXIT_TIMEOUT_S)
 
     def _start(self, arguments: list[str]) -> None:
         process = subprocess.Popen(
@@ -81,13 +86,24 @@ class LoopbackWorkers:
             start_new_session=True,
         )
         self._processes.append(process)
-        threading.Thread(target=self._read_report, args=(len(self._processes) - 1,), daemon=True).start()
+        reader = threading.Thread(target=self._read_reports, args=(len(self._processes) - 1,), daemon=True)
+        reader.start()
+        self._readers.append(reader)
 
-    def _read_report(self, index: int) -> None:
-        stdout = self._processes[index].stdout
+    def _read_reports(self, index: int) -> None:
+        """Show a worker's log and progress for as long as it lives, and pass on anything else that it says."""
+        stdout, (begin, end) = self._processes[index].stdout, self._ranges[index]
         assert stdout
-        with stdout:
-            self._reports.put((index, stdout.readline()))
+        with stdout, closing(Mirror(f" layers [{begin}, {end})")) as mirror:
+            for line in stdout:
+                if line.startswith(b'{"log"'):
+                    log.log(*json.loads(line)["log"])
+                elif line.startswith(b'{"progress"'):
+                    state = json.loads(line)["progress"]
+                    mirror.show(state and Progress(*state))
+                else:
+                    self._reports.put((index, line))
+        self._reports.put((index, b""))
 
     def _address_in(self, line: bytes, index: int) -> str:
         begin, end = self._ranges[index]

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from strata.errors import StrataError
+from strata.errors import StrataError, printable
 from strata.link import messages
 from strata.link import stage_pb2 as pb
 from strata.link.address import Address, parse_address
@@ -71,7 +71,7 @@ class RemoteStage:
                 if not reply.HasField("refusal"):
                     self.compute_s += reply.result.compute_s
                     return messages.decode_result(reply, replies, batch.num_returned, self.info.row_width)
-            raise StrataError(messages.printable(reply.refusal.reason))
+            raise StrataError(printable(reply.refusal.reason))
 
     def digests(self, slot: int) -> list[bytes]:
         assert not self._unanswered
@@ -141,7 +141,7 @@ def _await_hello(connection: Connection, reply: pb.Reply, wanted: StageInfo) -> 
     with _naming(connection.address):
         while reply.HasField("wait"):
             if reply.wait.reason:
-                log.info("waiting for worker %s: %s", connection.address, messages.printable(reply.wait.reason))
+                log.info("waiting for worker %s: %s", connection.address, printable(reply.wait.reason))
             reply = _reply(connection, math.inf)
         info = messages.decode_hello(reply)
         check_worker(info, wanted)
@@ -151,7 +151,7 @@ def _await_hello(connection: Connection, reply: pb.Reply, wanted: StageInfo) -> 
 def _reply(connection: Connection, timeout_s: float) -> pb.Reply:
     reply = messages.parse(pb.Reply, connection.receive(timeout_s))
     if reply.HasField("refusal"):
-        raise StrataError(messages.printable(reply.refusal.reason))
+        raise StrataError(printable(reply.refusal.reason))
     return reply
 
 

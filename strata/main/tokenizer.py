@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from gguf import TokenType
 
-from strata.errors import StrataError
+from strata.errors import StrataError, printable
 from strata.main.vocabulary import USE_IDS, ByteLevelVocabulary, SentencePieceVocabulary, read_per_token, read_strings
 
 # A file often names only one of the tokens with which its model ends a reply.
@@ -113,7 +113,7 @@ class Tokenizer:
         try:
             return self._vocabulary.encode(text) if text else []
         except ValueError as error:
-            raise StrataError(f"the model's vocabulary is damaged ({error}); {USE_IDS}") from None
+            raise StrataError(f"the model's vocabulary is damaged ({printable(str(error))}); {USE_IDS}") from None
 
     def token_bytes(self, token_id: int) -> bytes:
         """What the token stands for. It may start or end inside a character."""

@@ -34,11 +34,11 @@ class Geometry:
 def read_geometry(model: ModelFile) -> Geometry:
     architecture = model.metadata["general.architecture"]
 
-    def number(key: str, kind: type, default: float | None = None) -> Any:
-        value = model.metadata.get(f"{architecture}.{key}", default)
+    def number(key: str, kind: type[int] | type[float], default: float | None = None) -> Any:
+        value: Any = model.metadata.get(f"{architecture}.{key}", default)
         if isinstance(value, np.ndarray) and len(set(value)) == 1:  # One entry for each layer, all alike.
             value = value[0].item()
-        if not isinstance(value, kind | int) or not 0 < value < math.inf:
+        if type(value) not in (kind, int) or not 0 < value < math.inf:
             found = "is missing" if value is None else f"is {value!r:.60}"
             raise unusable(model, f"{architecture}.{key} {found}, and must be one positive {kind.__name__}")
         return kind(value)

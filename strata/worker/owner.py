@@ -1,6 +1,7 @@
-"""A loopback worker's tie to the main process that started it: stdin says that it lives, stdout carries a report."""
+"""A loopback worker's tie to the main process that started it: stdin says that it lives, stdout carries reports."""
 
 import json
+import logging
 import os
 import signal
 import threading
@@ -8,17 +9,25 @@ import time
 from contextlib import suppress
 
 from strata.errors import StrataError
+from strata.progress import Progress, forward_bars
 
 _STDIN, _STDOUT, _STDERR = 0, 1, 2
-# Time to stop a compiler and close the device. A batch in progress is not waited for.
+# Time to close the device. A batch in progress is not waited for.
 _GRACE_S = 1.0
 
 
-class Owner:
-    """The main process, as its worker sees it. It reads one report and no more."""
+class Owner(logging.Handler):
+    """The main process, as its worker sees it. It shows the worker's log and progress along with its own."""
 
     def __init__(self, report_fd: int) -> None:
+        super().__init__()
         self._report_fd = report_fd
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._report({"log": [record.levelno, self.format(record)]})
+
+    def report_progress(self, progress: Progress | None) -> None:
+        self._report({"progress": progress})
 
     def report_address(self, address: str) -> None:
         """Say that the stage is loaded, and where it is served."""
@@ -28,7 +37,7 @@ class Owner:
         """Leave the message for the main process to show. The worker should exit without printing it."""
         self._report({"error": str(error)})
 
-    def _report(self, report: dict[str, str]) -> None:
+    def _report(self, report: dict[str, object]) -> None:
         with suppress(BrokenPipeError):  # The main process has gone, and this one is about to follow.
             os.write(self._report_fd, json.dumps(report).encode() + b"\n")
 
@@ -36,10 +45,12 @@ class Owner:
 def watch_owner() -> Owner:
     """Make this process end when its stdin does, which happens however the main process dies.
 
-    Stdout is set aside for the report: whatever is printed there from now on goes to stderr.
+    Stdout is set aside for the reports: whatever is printed there from now on goes to stderr.
     """
     owner = Owner(os.dup(_STDOUT))
     os.dup2(_STDERR, _STDOUT)
+    logging.getLogger("strata").handlers = [owner]
+    forward_bars(owner.report_progress)
     threading.Thread(target=_exit_with_stdin, name="watch owner", daemon=True).start()
     return owner
 
@@ -48,6 +59,7 @@ def _exit_with_stdin() -> None:
     # Reading sys.stdin would hold a lock that the interpreter needs when it shuts down.
     while os.read(_STDIN, 4096):
         pass
-    os.kill(os.getpid(), signal.SIGTERM)
+    # This process leads a group of its own, which also holds any compilers that it has started.
+    os.killpg(os.getpid(), signal.SIGTERM)
     time.sleep(_GRACE_S)
     os._exit(0)

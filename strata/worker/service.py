@@ -10,7 +10,7 @@ from urllib.parse import unquote
 import grpc
 import numpy as np
 
-from strata.errors import StrataError
+from strata.errors import StrataError, printable
 from strata.link import messages
 from strata.link import stage_pb2 as pb
 from strata.link.batch import Batch, Span, Stage, StageInfo
@@ -38,7 +38,7 @@ class Service:
 
     def link(self, requests: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
         """The replies of one stream. Whatever goes wrong ends that stream alone."""
-        peer = messages.printable(unquote(context.peer()).partition(":")[2])
+        peer = printable(unquote(context.peer()).partition(":")[2])
         try:
             info = yield from self._greet(requests, context, peer)
             log.info("serving the main process at %s", peer)

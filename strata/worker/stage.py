@@ -8,7 +8,7 @@ import numpy as np
 from strata.device.device import Device
 from strata.device.replay import Plans
 from strata.device.target import Target
-from strata.errors import StrataError
+from strata.errors import StrataError, printable
 from strata.kernels.sizes import PAGE
 from strata.link.batch import Batch, StageInfo
 from strata.model.architectures import Model
@@ -17,6 +17,9 @@ from strata.model.geometry import fingerprint
 from strata.model.projection import plan_widths
 from strata.model.workspace import Workspace
 from strata.worker.slots import Slots
+
+# The name goes into messages and the handshake, and a file may give one of any length.
+_MAX_NAME_LENGTH = 200
 
 
 @dataclass(frozen=True)
@@ -37,8 +40,9 @@ def describe(model: Model, options: StageOptions, begin: int, end: int, device_n
             f"Layers [{begin}, {end}) are not a range of this model's {geometry.num_layers}. "
             f"Choose --stage-begin below --stage-end, and that at most {geometry.num_layers}."
         )
+    name = str(model.file.metadata.get("general.name", Path(model.file.source).name))
     return StageInfo(
-        model_name=str(model.file.metadata.get("general.name", Path(model.file.source).name)),
+        model_name=printable(name[:_MAX_NAME_LENGTH]),
         architecture=geometry.architecture,
         model_fingerprint=fingerprint(model.file, geometry),
         num_layers=geometry.num_layers,

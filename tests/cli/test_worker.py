@@ -1,0 +1,112 @@
+import hashlib
+import signal
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from strata.cli.options import open_model
+from strata.errors import StrataError
+from strata.link import messages
+from strata.link import stage_pb2 as pb
+from strata.link.address import parse_address
+from strata.link.batch import Batch, Span
+from strata.link.connection import Connection
+from strata.main.remote import connect_stages
+from strata.worker.stage import StageOptions, describe
+from tests.command_line import PATIENCE_S, TINY, finish, read_log_until, refusal, run_json, started, worker_daemon
+
+JOB = "-p", "hello", "-n", 8, "--seed", 1, "--ignore-eos"
+WANTED = describe(open_model(TINY), StageOptions(), 0, 4, "main")
+HELLO = messages.encode_hello(pb.Request, WANTED)
+
+
+@pytest.fixture(scope="module")
+def front():
+    with worker_daemon(TINY, "--stage-end", 2) as process:
+        yield process.address
+
+
+@pytest.fixture(scope="module")
+def back():
+    with worker_daemon(TINY, "--stage-begin", 2, "--batch", 2) as process:
+        yield process.address
+
+
+def connect(address):
+    return closing(connect_stages([address], WANTED)[0])
+
+
+def prompt_batch(slot=0):
+    return Batch((Span(slot, 0, 3, 3, 1),), np.random.default_rng(0).standard_normal((3, 256), np.float32))
+
+
+def test_daemons_serve_one_run_after_another(front, back):
+    placements = ("--local-workers", 0), ("--remote-stage", f"{front},{back}"), ("--remote-stage", back)
+    unsplit, *others = (run_json(TINY, *JOB, *placement) for placement in placements)
+    for other in others:
+        assert (other["tokens"], other["state_hash"]) == (unsplit["tokens"], unsplit["state_hash"])
+
+
+@pytest.mark.parametrize(("begin", "words"), [(3, "a gap at [2, 3)"), (1, "overlap at [1, 2)")])
+def test_a_gap_or_an_overlap_is_named(front, begin, words):
+    with worker_daemon(TINY, "--stage-begin", begin) as second:
+        assert words in refusal("run", TINY, *JOB, "--remote-stage", f"{front},{second.address}")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ([f"{TINY},seed=1"], "is not the main process's, synth:llama-tiny,seed=1: fingerprint"),
+        ([TINY, "--max-context", 5000], "--max-context 4096 and the main process --max-context 5000"),
+        ([TINY, "--kv", "f32"], "--kv fp16 and the main process --kv f32"),
+        ([TINY, "--layer-split", 1], "--layer-split gives it [1, 4)"),
+    ],
+)
+def test_a_mismatch_is_named(back, arguments, words):
+    message = refusal("run", *arguments, *JOB, "--remote-stage", back)
+    assert back in message and words in message
+
+
+def test_a_chain_that_stops_short_is_named(front):
+    assert "stops short of the model's 4" in refusal("run", TINY, *JOB, "--remote-stage", front)
+
+
+MALFORMED = {
+    "not a Request": [b"\xff\xff\xff"],
+    "1024 bytes, but 5": [HELLO, pb.Request(batch=pb.Batch(spans=[pb.Span(num_rows=1)]), rows=b"12345")],
+    "4294967295 tokens": [HELLO, pb.Request(batch=pb.Batch(spans=[pb.Span(num_rows=2**32 - 1)]))],
+    "slot 2 does not exist": [HELLO, messages.encode_inspect(2)],
+}
+
+
+@pytest.mark.parametrize("reason", MALFORMED)
+def test_a_malformed_message_is_refused_and_the_worker_lives_on(back, reason):
+    with connect(back) as stage:
+        expected = stage.run(prompt_batch())
+    with closing(Connection(parse_address(back), 20)) as connection:
+        connection.send([each if isinstance(each, bytes) else each.SerializeToString() for each in MALFORMED[reason]])
+        replies = iter(lambda: pb.Reply.FromString(connection.receive(PATIENCE_S)), None)
+        assert reason in next(reply for reply in replies if reply.HasField("refusal")).refusal.reason
+    with connect(back) as stage:
+        np.testing.assert_array_equal(stage.run(prompt_batch()), expected)
+
+
+def test_digests_follow_each_slot_and_layer(back):
+    empty = [hashlib.sha256().digest()] * 2
+    with connect(back) as stage:
+        assert stage.digests(0) == empty
+        stage.run(prompt_batch(slot=1))
+        assert stage.digests(0) == empty and len({*stage.digests(1), *empty}) == 3
+        stage.run(prompt_batch(slot=0))
+        assert stage.digests(0) == stage.digests(1)
+        with pytest.raises(StrataError, match="slot 7 does not exist"):
+            stage.digests(7)
+
+
+def test_a_stopped_daemon_leaves_quietly_and_its_main_process_says_so():
+    with worker_daemon(TINY) as worker, started("run", TINY, "--remote-stage", worker.address) as main:
+        read_log_until(main, "Type a message")
+        worker.send_signal(signal.SIGTERM)
+        assert "stopped" in finish(worker).stderr
+        assert f"strata: worker {worker.address}: the link was lost" in finish(main, 2, "hello\n").stderr

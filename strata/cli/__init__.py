@@ -6,9 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from strata.cli.parser import build_parser
 from strata.errors import StrataError
-from strata.progress import LogAboveBars
 
 _USER_ERROR, _INTERRUPTED, _BROKEN_PIPE = 2, 130, 141
 
@@ -16,14 +14,8 @@ _USER_ERROR, _INTERRUPTED, _BROKEN_PIPE = 2, 130, 141
 def main(argv: Sequence[str] | None = None) -> int:
     # NumPy does only small work here, and its library's idle threads would spin on the cores that kernels need.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    logger = logging.getLogger("strata")
-    if not logger.handlers:
-        logger.addHandler(LogAboveBars())
-    logger.setLevel(logging.INFO)
     try:
-        arguments = build_parser().parse_args(argv)
-        module, _, function = arguments.handler.partition(":")
-        getattr(importlib.import_module(f"strata.cli.{module}"), function)(arguments)
+        _dispatch(argv)
         sys.stdout.flush()
     except StrataError as error:
         print(f"strata: {error}", file=sys.stderr)
@@ -36,3 +28,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _BROKEN_PIPE
     return 0
+
+
+def _dispatch(argv: Sequence[str] | None) -> None:
+    # Imported here, where Ctrl-C is already caught.
+    from strata.cli.parser import build_parser
+    from strata.progress import LogAboveBars
+
+    logger = logging.getLogger("strata")
+    logger.handlers = [LogAboveBars()]
+    logger.setLevel(logging.INFO)
+    arguments = build_parser().parse_args(argv)
+    module, _, function = arguments.handler.partition(":")
+    getattr(importlib.import_module(f"strata.cli.{module}"), function)(arguments)

@@ -29,6 +29,11 @@ def loaded(device, plans):
     return {width: device.prepare(plan) for width, plan in plans.items()}
 
 
+def places(slot, start, count):
+    """A pass of certain rows of one slot."""
+    return np.array([(slot, position, start, start + count, start + count) for position in range(start, start + count)])
+
+
 def float_tensor(values):
     stored = np.ascontiguousarray(values, np.float32).view(np.uint8)
     return Tensor("floats", TENSOR_TYPES["F32"], values.shape, lambda start, stop: stored[start:stop])

@@ -4,7 +4,7 @@ from argparse import Namespace
 
 from strata.main.placement import Placement
 from strata.measure.synth import SYNTH_PREFIX, synthetic_model
-from strata.model.architectures import Model, model_of
+from strata.model.architectures import Model
 from strata.model.gguf_reader import open_gguf
 from strata.model.hub import DEFAULT_MODEL, locate_model
 from strata.worker.stage import StageOptions
@@ -12,7 +12,7 @@ from strata.worker.stage import StageOptions
 
 def open_model(name: str | None) -> Model:
     name = DEFAULT_MODEL if name is None else name
-    return model_of(synthetic_model(name) if name.startswith(SYNTH_PREFIX) else open_gguf(locate_model(name)))
+    return Model(synthetic_model(name) if name.startswith(SYNTH_PREFIX) else open_gguf(locate_model(name)))
 
 
 def stage_options(arguments: Namespace) -> StageOptions:

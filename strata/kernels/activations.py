@@ -77,6 +77,15 @@ def block_writer(encoding: str) -> Any:
     return put_block
 
 
+@device_func
+def sum_of_squares(x: Reals, count: Int) -> Float:
+    """Of a head: `count` is a multiple of 16, and small enough for one team."""
+    squares = spread(0.0)
+    for i in span(0, count, LANES):
+        squares = fma(load(x, i), load(x, i), squares)
+    return sum_across(squares)
+
+
 def norm(encoding: str) -> Any:
     """out = rms(x; gain) for rows of `width` values. One group takes a row."""
     put_block = block_writer(encoding)
@@ -112,16 +121,16 @@ def norm(encoding: str) -> Any:
 
 
 def swiglu(encoding: str) -> Any:
-    """out = silu(gate) * up, where a row of `x` is [gate ; up]. One team takes `step` blocks of a row."""
+    """out = silu(gate) * up, where a row of `x` begins [gate ; up]. One team takes `step` blocks of a row."""
     put_block = block_writer(encoding)
 
     @kernel
-    def swiglu(rows: Words, x: Reals, out: Reals, num_blocks: Int, step: Int, panel: Int) -> None:
+    def swiglu(rows: Words, x: Reals, out: Reals, x_stride: Int, num_blocks: Int, step: Int, panel: Int) -> None:
         steps = (num_blocks + step - 1) // step
         row, start = unit() // steps, unit() % steps * step
         if row >= rows[ROW_COUNT]:
             return
-        gate = row_at(x, row, 2 * num_blocks * BLOCK)
+        gate = row_at(x, row, x_stride)
         up = gate + num_blocks * BLOCK
         for block in span(start, minimum(start + step, num_blocks)):
             i = block * BLOCK

@@ -12,8 +12,8 @@ from typing import Any
 
 from numba_dpex import device_func, kernel
 
-from strata.kernels.activations import block_writer
-from strata.kernels.elementary import ROUNDER, cos_sin, exp2, power_of_two
+from strata.kernels.activations import block_writer, sum_of_squares
+from strata.kernels.elementary import ROUNDER, cos_sin, exp2, power_of_two, sigmoid
 from strata.kernels.lanes import (
     Bytes,
     Float,
@@ -39,6 +39,7 @@ from strata.kernels.lanes import (
     shared,
     span,
     spread,
+    sqrt,
     store,
     sum_across,
     swap,
@@ -68,11 +69,12 @@ _PEAK, _WEIGHT = 0, 1
 _RUN_TILES = RUN // LANES
 
 
-def place(kv_type: str) -> Any:
+def place(kv_type: str, normed: bool) -> Any:
     """Rotate queries (in place, times `query_scale`) and keys, and write keys and values to their pages.
 
-    A row of `qkv` is [queries ; keys ; values]. Neighbours (2j, 2j + 1) turn by `turns + fractions` times 2**-32 of a
-    turn for each position, which stays exact where a float32 angle would not. One team takes one head of one row.
+    A row of `qkv` begins [queries ; keys ; values]. If `normed`, queries and keys first pass through an RMS norm, whose
+    `gains` are (2, head_size). Neighbours (2j, 2j + 1) turn by `turns + fractions` times 2**-32 of a turn for each
+    position, which stays exact where a float32 angle would not. One team takes one head of one row.
     """
     as_cells = _KV_VIEWS[kv_type]
 
@@ -88,18 +90,25 @@ def place(kv_type: str) -> Any:
         pages_per_slot: Int,
         num_heads: Int,
         num_kv_heads: Int,
+        qkv_stride: Int,
         head_size: Int,
         query_scale: Float,
+        gains: Reals,
+        true_size: Int,
+        epsilon: Float,
     ) -> None:
         row, head = unit() // (num_heads + num_kv_heads), unit() % (num_heads + num_kv_heads)
         if row >= rows[ROW_COUNT]:
             return
         slot, position = rows[row * ROW_WORDS + ROW_SLOT], rows[row * ROW_WORDS + ROW_POSITION]
-        x = row_at(qkv, row * (num_heads + 2 * num_kv_heads) + head, head_size)
+        x = row_at(qkv, row, qkv_stride) + head * head_size
         page_head = page_table[slot * pages_per_slot + position // PAGE] * num_kv_heads + (head - num_heads)
+        scale = 1.0 / sqrt(sum_of_squares(x, head_size) / to_float(true_size) + epsilon)
+        gain = gains + where(head < num_heads, 0, head_size)
         for i in span(0, head_size, LANES):
+            value = load(x, i) * scale * load(gain, i) if normed else load(x, i)
             cos, sin = cos_sin(load(turns, i) * position + to_int(load(fractions, i) * to_float(position)))
-            turned = fma(swap(load(x, i), 1), where(lane() % 2 == 0, -sin, sin), load(x, i) * cos)
+            turned = fma(swap(value, 1), where(lane() % 2 == 0, -sin, sin), value * cos)
             if head < num_heads:
                 store(x, i, turned * query_scale)
             else:
@@ -198,6 +207,7 @@ def attend(kv_type: str, head_size: int, heads: int, vectors_at_once: int) -> An
         pages_per_slot: Int,
         num_heads: Int,
         num_kv_heads: Int,
+        qkv_stride: Int,
         width: Int,
         num_records: Int,
     ) -> None:
@@ -209,7 +219,7 @@ def attend(kv_type: str, head_size: int, heads: int, vectors_at_once: int) -> An
         end_strand = minimum(first_strand + STRANDS // num_records, (length + RUN - 1) // RUN)
         if first_strand >= end_strand:
             return
-        queries = row_at(qkv, row * (num_heads + 2 * num_kv_heads) + first_head, head_size)
+        queries = row_at(qkv, row, qkv_stride) + first_head * head_size
         out = row_at(records, (row * num_records + first_strand) * num_heads + first_head, record_size)
         kv_head = first_head // (num_heads // num_kv_heads)
         odds = shared(room) + team() * (heads * RUN)
@@ -243,10 +253,11 @@ def attend(kv_type: str, head_size: int, heads: int, vectors_at_once: int) -> An
     return attend
 
 
-def merge(encoding: str, whole_vectors: bool) -> Any:
+def merge(encoding: str, whole_vectors: bool, gated: bool) -> Any:
     """Merge each head's records in order, divide by the weight, and write the heads unpadded as a matrix's input.
 
-    One team takes `step` blocks of a row. Unless heads are `whole_vectors` long, each lane finds its own head.
+    One team takes `step` blocks of a row. Unless heads are `whole_vectors` long, each lane finds its own head. If
+    `gated`, each value is multiplied by the sigmoid of its gate; `gates` has rows of `gate_stride`, with no padding.
     """
     put_block = block_writer(encoding)
 
@@ -278,7 +289,16 @@ def merge(encoding: str, whole_vectors: bool) -> Any:
 
     @kernel
     def merge(
-        rows: Words, records: Reals, out: Reals, num_records: Int, num_heads: Int, true_size: Int, step: Int, panel: Int
+        rows: Words,
+        records: Reals,
+        gates: Reals,
+        out: Reals,
+        gate_stride: Int,
+        num_records: Int,
+        num_heads: Int,
+        true_size: Int,
+        step: Int,
+        panel: Int,
     ) -> None:
         num_blocks = (num_heads * true_size + BLOCK - 1) // BLOCK
         steps = (num_blocks + step - 1) // step
@@ -291,6 +311,9 @@ def merge(encoding: str, whole_vectors: bool) -> Any:
         for block in span(start, minimum(start + step, num_blocks)):
             first = attended(mine, count, block * BLOCK, num_heads, true_size, record_size)
             second = attended(mine, count, block * BLOCK + LANES, num_heads, true_size, record_size)
+            if gated:
+                first *= sigmoid(load(row_at(gates, row, gate_stride), block * BLOCK))
+                second *= sigmoid(load(row_at(gates, row, gate_stride), block * BLOCK + LANES))
             put_block(out, row, block, num_blocks, panel, first, second)
 
     return merge

@@ -4,7 +4,7 @@ import math
 
 from numba_dpex import device_func
 
-from strata.kernels.lanes import Floats, Ints, bits_of, float_of_bits, fma, maximum, minimum, to_float, where
+from strata.kernels.lanes import Floats, Ints, bits_of, float_of_bits, fma, maximum, minimum, spread, to_float, where
 
 LOG2_E = math.log2(math.e)
 # Adding this to a number below 2**22 rounds it to the nearest integer, which then stands in the sum's low bits.
@@ -29,6 +29,27 @@ def exp2(x: Floats) -> Floats:
     r = x - whole
     series = fma(fma(fma(fma(fma(fma(fma(_E7, r, _E6), r, _E5), r, _E4), r, _E3), r, _E2), r, _E1), r, 1.0)
     return series * power_of_two(whole)
+
+
+@device_func
+def exp(x: Floats) -> Floats:
+    return exp2(x * LOG2_E)
+
+
+@device_func
+def sigmoid(x: Floats) -> Floats:
+    return 1.0 / (1.0 + exp2(x * -LOG2_E))
+
+
+@device_func
+def softplus(x: Floats) -> Floats:
+    """ln(1 + e**x), through ln(1 + t) = 2 atanh(t / (2 + t)) with t at most 1."""
+    t = exp(minimum(-x, x))
+    s = t / (2.0 + t)
+    series = spread(0.0)
+    for n in range(15, 0, -2):
+        series = fma(series, s * s, 2.0 / n)
+    return fma(series, s, maximum(0.0, x))
 
 
 @device_func

@@ -23,8 +23,17 @@ PREFETCH_BYTES = 4096
 # The most teams in a group of any kernel, which sizes shared memory.
 MAX_TEAMS = 16
 
-# A pass is described by words on the device: its number of rows, then a slot and a position for each row.
-ROW_COUNT, ROW_SLOT, ROW_POSITION, ROW_WORDS = 0, 1, 2, 2
+# A pass is described by words on the device: its number of rows, then five for each row. After the row's slot and
+# position come three positions for recurrent layers: how far the slot's stored state has got, how far it may get in
+# this pass, and the end of the slot's rows in this pass.
+ROW_COUNT, ROW_SLOT, ROW_POSITION, ROW_ABSORBED, ROW_CERTAIN, ROW_END, ROW_WORDS = 0, 1, 2, 3, 4, 5, 5
+
+# The most rows of a slot that may yet be dropped: two windows of eight, so that a pipelined bet can be undone.
+MAX_UNCERTAIN_ROWS = 16
+
+# An assignment is one of a row's experts. Jobs list their count, then three words for each, sorted by expert: the
+# size of the job that it begins (or 0), its expert, and its index, which is row * experts used + rank.
+JOB_LIVE, JOB_EXPERT, JOB_ASSIGNMENT, JOB_WORDS = 1, 2, 3, 3
 
 # A shortlist of logits has five words for each class of tokens: two ids, then the three best logits.
 SHORTLIST_CLASSES, SHORTLIST_FIELDS = 1024, 5

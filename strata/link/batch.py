@@ -70,7 +70,10 @@ class Stage(Protocol):
         """
 
     def digests(self, slot: int) -> list[bytes]:
-        """For each layer, a digest of the slot's state: the same wherever, and in whatever batches, it was computed."""
+        """For each layer, a digest of the slot's state: the same wherever, and in whatever batches, it was computed.
+
+        A recurrent layer's digest is comparable only if the slot's latest rows came as certain ones.
+        """
 
     def close(self) -> None:
         """Release the stage's memory or connection."""

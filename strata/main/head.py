@@ -71,8 +71,7 @@ class Head:
         return np.arange(self._vocab_size), self._read_logits(1)[0]
 
     def _replay(self, rows: np.ndarray) -> None:
-        unplaced = [0] * len(rows)
-        self._layout.work.upload(self._device, rows, unplaced, unplaced)
+        self._layout.work.upload(self._device, rows)
         self._plans.replay(len(rows))
 
     def _read_logits(self, num_rows: int) -> np.ndarray:

@@ -100,7 +100,7 @@ def time_matrix(
     first_checked = max(shape[0] - _CHECKED_ROWS, 0)
     expected = (x / np.sqrt((x**2).mean(1, keepdims=True))) @ decode_rows(tensor, first_checked, shape[0]).T
     for width, pairs in plans.items():
-        work.upload(device, x[:width], [0] * width, [0] * width)
+        work.upload(device, x[:width])
         device.prepare([pairs[0][0]])()
         time_s = _seconds(device, device.prepare([product for _, product in pairs]), repeats) / len(pairs)
         found = device.read(products, np.empty((width, blocks[0].projection.num_outputs), np.float32))

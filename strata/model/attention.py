@@ -10,8 +10,8 @@ import numpy as np
 from strata.device.device import Device
 from strata.device.plan import Buffer, Kernel, Launch
 from strata.device.target import Target
-from strata.kernels.sizes import BLOCK, LANES, PAGE, RECORD_HEAD, STRANDS
-from strata.model.blocks import NormedProjection, blocks_per_team
+from strata.kernels.sizes import LANES, PAGE, RECORD_HEAD, STRANDS
+from strata.model.blocks import NormedProjection
 from strata.model.geometry import Geometry
 from strata.model.layout import interleaved_run_bytes, rounded_up
 from strata.model.projection import MAX_WINDOW, Projection
@@ -24,7 +24,7 @@ class Pages:
     """How K/V is stored, and the table from a slot's positions to pages that all of a stage's layers share."""
 
     def __init__(self, kv_type: str, num_slots: int, max_context: int) -> None:
-        self.kv_type = kv_type
+        self.kv_type, self.num_slots = kv_type, num_slots
         self.pages_per_slot = -(-max_context // PAGE)
         self.num_pages = num_slots * self.pages_per_slot
         self.table = Buffer(4 * self.num_pages)
@@ -50,25 +50,39 @@ class Rotation:
 
 
 class Attention:
-    """hidden += output @ attention(q, k, v), where [q ; k ; v] is `qkv` of the hidden row, with padded heads."""
+    """hidden += output @ attention(q, k, v), where `qkv` of the hidden row is [q ; k ; v], with padded heads.
+
+    With `gains`, (2, padded head size), queries and keys pass through an RMS norm. If `qkv` has a fourth tensor, the
+    sigmoid of its product gates the heads.
+    """
 
     def __init__(
-        self, geometry: Geometry, pages: Pages, rotation: Rotation, qkv: NormedProjection, output: Projection
+        self,
+        geometry: Geometry,
+        pages: Pages,
+        rotation: Rotation,
+        qkv: NormedProjection,
+        output: Projection,
+        gains: np.ndarray | None = None,
     ) -> None:
         self._geometry, self._pages, self._rotation, self._qkv, self._output = geometry, pages, rotation, qkv, output
+        self._gains = None if gains is None else Buffer.holding(gains)
         cell_bytes = geometry.num_kv_heads * padded_head_size(geometry) * KV_BYTES[pages.kv_type]
         self.keys, self.values = (Buffer(pages.num_pages * PAGE * cell_bytes) for _ in range(2))
 
     def launches(self, work: Workspace, width: int) -> Iterator[Launch]:
         g, pages, head_size = self._geometry, self._pages, padded_head_size(self._geometry)
         yield from self._qkv.launches(work, width)
-        qkv = work.products(self._qkv.projection, width)
-        cache, sizes = (pages.table, self.keys, self.values), (pages.pages_per_slot, g.num_heads, g.num_kv_heads)
+        qkv, stride = work.products(self._qkv.projection, width), self._qkv.projection.num_outputs
+        cache, sizes = (
+            (pages.table, self.keys, self.values),
+            (pages.pages_per_slot, g.num_heads, g.num_kv_heads, stride),
+        )
         yield work.independent(
-            Kernel.of("attention.place", kv_type=pages.kv_type),
+            Kernel.of("attention.place", kv_type=pages.kv_type, normed=self._gains is not None),
             width * (g.num_heads + g.num_kv_heads),
-            *(work.rows, qkv, self._rotation.turns, self._rotation.fractions, *cache, *sizes),
-            *(head_size, math.log2(math.e) / math.sqrt(g.head_size)),
+            *(work.rows, qkv, self._rotation.turns, self._rotation.fractions, *cache, *sizes, head_size),
+            *(math.log2(math.e) / math.sqrt(g.head_size), self._gains or work.rows, g.head_size, g.epsilon),
         )
 
         # A window has too few rows to fill a device, so its strands go to different teams.
@@ -83,16 +97,18 @@ class Attention:
             *(work.rows, qkv, *cache, records, *sizes, width, num_records),
         )
 
-        step = blocks_per_team(work.target)
-        for encoding, out, panel in work.inputs(self._output, width):
-            yield work.independent(
-                Kernel.of("attention.merge", encoding=encoding, whole_vectors=head_size == g.head_size),
-                width * -(-self._output.row_length // (BLOCK * step)),
-                *(work.rows, records, out, num_records, g.num_heads, g.head_size, step, panel),
+        gate_start = (g.num_heads + 2 * g.num_kv_heads) * head_size
+        is_gated, is_whole = stride > gate_start, head_size == g.head_size
+        gates = qkv.at(4 * gate_start * is_gated)
+        for encoding, out, panel in work.inputs(width, self._output):
+            yield work.stepped(
+                Kernel.of("attention.merge", encoding=encoding, whole_vectors=is_whole, gated=is_gated),
+                *(width, self._output.row_length),
+                *(work.rows, records, gates, out, stride, num_records, g.num_heads, g.head_size, work.step, panel),
             )
-        yield from work.multiply(self._output, width, into_hidden=True)
+        yield from work.multiply(self._output, width, work.hidden)
 
-    def digest(self, device: Device, pages: Sequence[int], length: int) -> bytes:
+    def digest(self, device: Device, slot: int, pages: Sequence[int], length: int) -> bytes:
         """The SHA-256 of the keys and values of the first `length` positions in `pages`, whatever their layout."""
         num_heads, head_size = self._geometry.num_kv_heads, padded_head_size(self._geometry)
         cell = np.dtype(f"<u{KV_BYTES[self._pages.kv_type]}")

@@ -5,18 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from strata.device.plan import Buffer, Kernel, Launch
-from strata.device.target import Target
+from strata.device.plan import Buffer, Kernel, Launch, Place
 from strata.kernels.sizes import BLOCK, MAX_TEAMS
 from strata.model.projection import Projection
 from strata.model.workspace import Workspace
-
-_CPU_BLOCKS_PER_TEAM = 32
-
-
-def blocks_per_team(target: Target) -> int:
-    """A GPU wants many small pieces of a row, and a CPU few large ones."""
-    return 1 if target.is_gpu else _CPU_BLOCKS_PER_TEAM
 
 
 class NormedProjection:
@@ -26,12 +18,20 @@ class NormedProjection:
         self.projection, self._epsilon = projection, epsilon
         self._gain = Buffer.holding(np.pad(gain, (0, -len(gain) % BLOCK)))
 
-    def launches(self, work: Workspace, width: int) -> Iterator[Launch]:
+    def launches(self, work: Workspace, width: int, *others: Projection) -> Iterator[Launch]:
+        """The normed rows are also left as the input of the `others`."""
         num_teams = MAX_TEAMS if work.target.is_gpu else 1
-        for encoding, out, panel in work.inputs(self.projection, width):
+        for encoding, out, panel in work.inputs(width, self.projection, *others):
             arguments = work.rows, work.hidden, self._gain, out, work.row_width, self._epsilon, panel
             yield Launch(Kernel.of("activations.norm", encoding=encoding), width, num_teams, arguments)
-        yield from work.multiply(self.projection, width)
+        yield from work.multiply(self.projection, width, work.products(self.projection, width))
+
+
+def swiglu(work: Workspace, rows: Buffer, width: int, x: Place, x_stride: int, down: Projection) -> Iterator[Launch]:
+    """Make silu(gate) * up the input of `down`, for as many rows of `x` as `rows` counts."""
+    for encoding, out, panel in work.inputs(width, down):
+        arguments = rows, x, out, x_stride, -(-down.row_length // BLOCK), work.step, panel
+        yield work.stepped(Kernel.of("activations.swiglu", encoding=encoding), width, down.row_length, *arguments)
 
 
 @dataclass(frozen=True)
@@ -42,10 +42,7 @@ class FeedForward:
     down: Projection
 
     def launches(self, work: Workspace, width: int) -> Iterator[Launch]:
+        gate_up = self.gate_up.projection
         yield from self.gate_up.launches(work, width)
-        products = work.products(self.gate_up.projection, width)
-        num_blocks, step = -(-self.down.row_length // BLOCK), blocks_per_team(work.target)
-        for encoding, out, panel in work.inputs(self.down, width):
-            kernel, num_units = Kernel.of("activations.swiglu", encoding=encoding), width * -(-num_blocks // step)
-            yield work.independent(kernel, num_units, work.rows, products, out, num_blocks, step, panel)
-        yield from work.multiply(self.down, width, into_hidden=True)
+        yield from swiglu(work, work.rows, width, work.products(gate_up, width), gate_up.num_outputs, self.down)
+        yield from work.multiply(self.down, width, work.hidden)

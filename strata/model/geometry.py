@@ -3,6 +3,7 @@
 import hashlib
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,6 @@ class Geometry:
     architecture: str
     num_layers: int
     width: int
-    ffn_width: int
     num_heads: int
     num_kv_heads: int
     head_size: int
@@ -31,18 +31,26 @@ class Geometry:
     context_length: int
 
 
+def setting(model: ModelFile, key: str, default: Any = None) -> Any:
+    """A value under the prefix of the model's architecture, as it is."""
+    return model.metadata.get(f"{model.metadata['general.architecture']}.{key}", default)
+
+
+def positive(model: ModelFile, key: str, kind: type[int] | type[float] = int, default: float | None = None) -> Any:
+    value = setting(model, key, default)
+    if isinstance(value, np.ndarray) and len(set(value)) == 1:  # One entry for each layer, all alike.
+        value = value[0].item()
+    if type(value) not in (kind, int) or not 0 < value < math.inf:
+        found = "is missing" if value is None else f"is {value!r:.60}"
+        name = f"{model.metadata['general.architecture']}.{key}"
+        raise unusable(model, f"{name} {found}, and must be one positive {kind.__name__}")
+    return kind(value)
+
+
 def read_geometry(model: ModelFile) -> Geometry:
-    architecture = model.metadata["general.architecture"]
-
-    def number(key: str, kind: type[int] | type[float], default: float | None = None) -> Any:
-        value: Any = model.metadata.get(f"{architecture}.{key}", default)
-        if isinstance(value, np.ndarray) and len(set(value)) == 1:  # One entry for each layer, all alike.
-            value = value[0].item()
-        if type(value) not in (kind, int) or not 0 < value < math.inf:
-            found = "is missing" if value is None else f"is {value!r:.60}"
-            raise unusable(model, f"{architecture}.{key} {found}, and must be one positive {kind.__name__}")
-        return kind(value)
-
+    architecture, number = model.metadata["general.architecture"], partial(positive, model)
+    # A draft layer inside the file is counted, but is no part of the main model.
+    num_draft_layers = number("nextn_predict_layers") if np.any(setting(model, "nextn_predict_layers")) else 0
     width, num_heads = number("embedding_length", int), number("attention.head_count", int)
     head_size = number("attention.key_length", int, width // num_heads)
     embedding = model.tensors.get("token_embd.weight")
@@ -50,9 +58,8 @@ def read_geometry(model: ModelFile) -> Geometry:
         raise unusable(model, "the tensor token_embd.weight is missing")
     geometry = Geometry(
         architecture=architecture,
-        num_layers=number("block_count", int),
+        num_layers=number("block_count", int) - num_draft_layers,
         width=width,
-        ffn_width=number("feed_forward_length", int),
         num_heads=num_heads,
         num_kv_heads=number("attention.head_count_kv", int, num_heads),
         head_size=head_size,
@@ -62,6 +69,13 @@ def read_geometry(model: ModelFile) -> Geometry:
         vocab_size=embedding.num_rows,
         context_length=number("context_length", int),
     )
+    if geometry.num_layers < 1:
+        raise unusable(model, "it holds draft layers only")
+    # A factor with no type means linear scaling.
+    factor = setting(model, "rope.scaling.factor", setting(model, "rope.scale_linear", 1))
+    scaling = str(setting(model, "rope.scaling.type", "none" if np.isin(factor, (0, 1)).all() else "linear"))
+    if scaling != "none":
+        raise unusable(model, f"Strata does not implement RoPE scaling of type {scaling!r}")
     if num_heads % geometry.num_kv_heads:
         raise unusable(model, f"{num_heads} heads cannot share {geometry.num_kv_heads} K/V heads evenly")
     if head_size > MAX_HEAD_SIZE or number("attention.value_length", int, head_size) != head_size:

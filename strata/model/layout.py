@@ -55,23 +55,27 @@ def check_matrix_type(tensor: Tensor) -> None:
 
 @dataclass(frozen=True)
 class PaddedRows:
-    """A matrix whose rows come in sets of `set_rows`, such as heads, each followed by zero rows up to `padded_rows`."""
+    """A matrix whose rows come in sets of `set_rows`, such as heads, each followed by zero rows up to `padded_rows`.
+
+    A tensor with three dimensions is a stack of such matrices, one for each expert.
+    """
 
     tensor: Tensor
     set_rows: int
     padded_rows: int
 
     def __post_init__(self) -> None:
-        assert self.padded_rows % LANES == 0 and self.tensor.num_rows % self.set_rows == 0
+        assert self.padded_rows % LANES == 0 and self.tensor.shape[-2] % self.set_rows == 0
 
     @classmethod
     def whole(cls, tensor: Tensor) -> "PaddedRows":
         """One set, padded so that the product can be another matrix's input."""
-        return cls(tensor, tensor.num_rows, rounded_up(tensor.num_rows, BLOCK))
+        return cls(tensor, tensor.shape[-2], rounded_up(tensor.shape[-2], BLOCK))
 
     @property
     def num_rows(self) -> int:
-        return self.tensor.num_rows // self.set_rows * self.padded_rows
+        """Of one matrix."""
+        return self.tensor.shape[-2] // self.set_rows * self.padded_rows
 
     @property
     def row_bytes(self) -> int:
@@ -83,10 +87,10 @@ class PaddedRows:
         """A vector with one value for each row of the tensor, with zeros for the added rows."""
         return np.pad(values.reshape(-1, self.set_rows), ((0, 0), (0, self.padded_rows - self.set_rows))).ravel()
 
-    def tiles(self, target: Target) -> Iterator[np.ndarray]:
-        """The laid-out bytes, in pieces small enough to stay in the processor's cache."""
+    def tiles(self, target: Target, matrix: int) -> Iterator[np.ndarray]:
+        """One matrix's laid-out bytes, in pieces small enough to stay in the processor's cache."""
         step = rounded_up(-(-_PIECE_BYTES // self.row_bytes), LANES)
-        for first in range(0, self.tensor.num_rows, self.set_rows):
+        for first in range(matrix * self.tensor.shape[-2], (matrix + 1) * self.tensor.shape[-2], self.set_rows):
             for start in range(0, self.padded_rows, step):
                 count = min(step, self.padded_rows - start)
                 stored = self.tensor.read_rows(*(first + min(n, self.set_rows) for n in (start, start + count)))

@@ -1,11 +1,13 @@
 """Matrices that share an input, as buffers and launches, and the tiling that each target wants for them."""
 
-from collections.abc import Iterator, Sequence
-from itertools import groupby
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, groupby
 
 import numpy as np
 
-from strata.device.plan import Buffer, Kernel, Launch, Place
+from strata.device.plan import Argument, Buffer, Kernel, Launch, Place
 from strata.device.target import Target
 from strata.kernels.sizes import BLOCK, BLOCK_WORDS, LANES, MAX_TEAMS, SEGMENT
 from strata.model.layout import FLOAT_TYPES, PaddedRows, grid_words, rounded_up
@@ -45,6 +47,27 @@ def activation_bytes(encoding: str, width: int, row_length: int) -> int:
     return (width + _CPU_PANEL) * -(-row_length // BLOCK) * BLOCK_WORDS[encoding] * 4
 
 
+def job_size(target: Target, encodings: Iterable[str], width: int) -> int:
+    """The most rows that pass through an expert together."""
+    # The rows of a window seldom share an expert, and a GPU would compute all of a job's empty columns.
+    limit = 2 if target.is_gpu and width <= MAX_WINDOW else width
+    return min(limit, *(panel_rows(target, encoding, width) for encoding in encodings))
+
+
+@dataclass(frozen=True)
+class Jobs:
+    """The `table` that `strata.kernels.experts.sort` writes for up to `width` rows, in jobs of up to `size`."""
+
+    table: Buffer
+    width: int
+    num_used: int
+    size: int
+
+    @property
+    def num_assignments(self) -> int:
+        return self.width * self.num_used
+
+
 class Matrix:
     """Tensors of one type and row length, stacked so that one launch serves them all."""
 
@@ -54,39 +77,58 @@ class Matrix:
         self.encoding = "f32" if self.weight_type in FLOAT_TYPES else "int8"
         self.num_rows = sum(part.num_rows for part in parts)
         self._num_blocks = -(-parts[0].tensor.shape[-1] // BLOCK)
-        self.weights = Buffer(rounded_up(self.num_rows, _MAX_TILES * LANES) * parts[0].row_bytes, self._contents)
+        self._num_matrices = math.prod(parts[0].tensor.shape[:-2])
+        stored_rows = (self._num_matrices - 1) * self.num_rows + rounded_up(self.num_rows, _MAX_TILES * LANES)
+        self.weights = Buffer(stored_rows * parts[0].row_bytes, self._contents)
         grid = grid_words(self.weight_type)
         self._grid = Buffer.holding(grid) if grid.size else None
         self._bias = None if bias is None else Buffer.holding(bias)
 
-    def launch(
-        self, rows: Buffer, width: int, x: Buffer, y: Buffer | Place, y_stride: int, accumulate: bool = False
-    ) -> Launch:
+    def launch(self, rows: Buffer, width: int, x: Buffer, y: Place, y_stride: int, add: bool) -> Launch:
         """y = weights @ x + bias, or y += that, for up to `width` rows."""
-        tiles, panel = _tiles(self._target, self.weight_type, width), panel_rows(self._target, self.encoding, width)
-        rolled = not self._target.is_gpu and self.encoding == "int8" and width > 1
-        max_teams = MAX_TEAMS if self._target.is_gpu else 1
+        panel = panel_rows(self._target, self.encoding, width)
+        num_panels = -(-width // panel)
+        # A kernel never reads a bias or a grid that it lacks, so any address will do for those.
+        rest = panel, num_panels, self._bias or self.weights, int(self._bias is not None), int(add)
+        return self._launch("matrix.product", width, panel, num_panels, rows, x, y, y_stride, *rest)
+
+    def routed_launch(self, jobs: Jobs, x: Buffer, y: Place, y_stride: int, by_row: bool) -> Launch:
+        """Each assignment's expert times its row of `x` if `by_row`, else times its own."""
+        panel = panel_rows(self._target, self.encoding, jobs.width if by_row else jobs.num_assignments)
+        rest = x, y, y_stride, panel, jobs.num_used if by_row else 1
+        return self._launch("matrix.routed_product", jobs.width, jobs.size, jobs.num_assignments, jobs.table, *rest)
+
+    def _launch(
+        self,
+        name: str,
+        width: int,
+        columns: int,
+        num_jobs: int,
+        rows: Buffer,
+        x: Buffer,
+        y: Place,
+        y_stride: int,
+        *rest: Argument,
+    ) -> Launch:
+        tiles, max_teams = _tiles(self._target, self.weight_type, width), MAX_TEAMS if self._target.is_gpu else 1
+        rolled = not self._target.is_gpu and self.encoding == "int8" and columns > 1
         kernel = Kernel.of(
-            "matrix.product",
+            name,
             weight_type=self.weight_type,
             tiles=tiles,
-            columns=_CPU_PANEL if rolled else panel,
+            columns=_CPU_PANEL if rolled else columns,
             rolled=rolled,
             max_teams=max_teams,
         )
-        num_tiles, num_panels = self.num_rows // LANES, -(-width // panel)
-        num_segments = -(-self._num_blocks * BLOCK // SEGMENT)
+        num_tiles, num_segments = self.num_rows // LANES, -(-self._num_blocks * BLOCK // SEGMENT)
         num_rounds = -(-num_segments // max_teams)
-        arguments = (
-            # A kernel never reads a grid or a bias that it lacks, so any address will do for those.
-            *(rows, self.weights, self._grid or self.weights, x, self._bias or self.weights, y, y_stride),
-            *(num_tiles, self._num_blocks, panel, num_panels, int(self._bias is not None), int(accumulate)),
-        )
-        return Launch(kernel, -(-num_tiles // tiles) * num_panels, -(-num_segments // num_rounds), arguments)
+        arguments = rows, self.weights, self._grid or self.weights, x, y, y_stride, num_tiles, self._num_blocks, *rest
+        return Launch(kernel, -(-num_tiles // tiles) * num_jobs, -(-num_segments // num_rounds), arguments)
 
     def _contents(self) -> Iterator[np.ndarray]:
-        for part in self._parts:
-            yield from part.tiles(self._target)
+        for matrix in range(self._num_matrices):
+            for part in self._parts:
+                yield from part.tiles(self._target, matrix)
 
 
 class Projection:
@@ -102,14 +144,15 @@ class Projection:
             bias = None if unbiased else np.concatenate([part.pad(bias) for part, bias in stacked if bias is not None])
             self.matrices.append(Matrix(target, [part for part, _ in stacked], bias))
         self.row_length = parts[0].tensor.shape[-1]
-        self.num_outputs = sum(part.num_rows for part in parts)
+        *self._starts, self.num_outputs = accumulate((part.num_rows for part in parts), initial=0)
         self.encodings = sorted({matrix.encoding for matrix in self.matrices})
 
-    def launches(
-        self, rows: Buffer, width: int, inputs: dict[str, Buffer], y: Place, accumulate: bool = False
-    ) -> Iterator[Launch]:
-        """`inputs` holds the input in each of `encodings`."""
-        offset = 0
+    def start_of(self, part: int) -> int:
+        """Where a tensor's products begin in a row of outputs."""
+        return self._starts[part]
+
+    def placed(self, y: Place) -> Iterator[tuple[Matrix, Place]]:
+        """Each matrix, with where its products begin."""
         for matrix in self.matrices:
-            yield matrix.launch(rows, width, inputs[matrix.encoding], y.at(4 * offset), self.num_outputs, accumulate)
-            offset += matrix.num_rows
+            yield matrix, y
+            y = y.at(4 * matrix.num_rows)

@@ -1,18 +1,19 @@
 """The buffers that all the blocks of a pass share, and the rows that go in and come out of it."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 
 from strata.device.device import Device
-from strata.device.plan import Argument, Buffer, Kernel, Launch
+from strata.device.plan import Argument, Buffer, Kernel, Launch, Place
 from strata.device.target import Target
-from strata.kernels.sizes import BLOCK, ROW_COUNT, ROW_POSITION, ROW_SLOT, ROW_WORDS
+from strata.kernels.sizes import BLOCK, ROW_COUNT, ROW_SLOT, ROW_WORDS
 from strata.model.layout import rounded_up
-from strata.model.projection import Projection, activation_bytes, panel_rows
+from strata.model.projection import Jobs, Projection, activation_bytes, panel_rows
 
 _GPU_TEAMS = 4
+_CPU_STEP = 32
 
 
 class Workspace:
@@ -20,6 +21,9 @@ class Workspace:
 
     def __init__(self, target: Target, row_width: int, max_rows: int) -> None:
         self.target, self.row_width = target, row_width
+        self.teams_per_group = _GPU_TEAMS if target.is_gpu else 1
+        # A GPU wants many small pieces of a row, and a CPU few large ones.
+        self.step = 1 if target.is_gpu else _CPU_STEP
         self._stride = rounded_up(row_width, BLOCK)
         self._header_words = rounded_up(1 + ROW_WORDS * max_rows, BLOCK)
         self._staging = np.zeros(self._header_words + max_rows * self._stride, np.int32)
@@ -36,31 +40,39 @@ class Workspace:
 
     def independent(self, kernel: Kernel, num_units: int, *arguments: Argument) -> Launch:
         """A launch of at least `num_units` teams that work alone."""
-        num_teams = _GPU_TEAMS if self.target.is_gpu else 1
-        return Launch(kernel, -(-num_units // num_teams), num_teams, arguments)
+        return Launch(kernel, -(-num_units // self.teams_per_group), self.teams_per_group, arguments)
 
-    def inputs(self, projection: Projection, width: int) -> Iterator[tuple[str, Buffer, int]]:
-        """For each encoding that `projection` reads: its name, the buffer to write it to, and the rows in a panel."""
-        for encoding in projection.encodings:
-            buffer = self.scratch(encoding, activation_bytes(encoding, width, projection.row_length))
+    def stepped(self, kernel: Kernel, width: int, row_length: int, *arguments: Argument) -> Launch:
+        """A launch whose teams take `self.step` blocks of a row each."""
+        return self.independent(kernel, width * -(-row_length // (BLOCK * self.step)), *arguments)
+
+    def inputs(self, width: int, *projections: Projection) -> Iterator[tuple[str, Buffer, int]]:
+        """For each encoding that the projections read: its name, the buffer to write it to, and a panel's rows."""
+        for encoding in sorted({encoding for projection in projections for encoding in projection.encodings}):
+            buffer = self.scratch(encoding, activation_bytes(encoding, width, projections[0].row_length))
             yield encoding, buffer, panel_rows(self.target, encoding, width)
 
-    def products(self, projection: Projection, width: int) -> Buffer:
-        """Where `multiply` leaves its result."""
-        return self.scratch("products", 4 * width * projection.num_outputs)
+    def products(self, projection: Projection, width: int, name: str = "products") -> Place:
+        """Room for a projection's result."""
+        return self.scratch(name, 4 * width * projection.num_outputs).at(0)
 
-    def multiply(self, projection: Projection, width: int, into_hidden: bool = False) -> Iterator[Launch]:
-        """Multiply what was written to `inputs`, into `products` or onto the hidden rows."""
-        inputs = {encoding: buffer for encoding, buffer, _ in self.inputs(projection, width)}
-        y = self.hidden if into_hidden else self.products(projection, width).at(0)
-        return projection.launches(self.rows, width, inputs, y, accumulate=into_hidden)
+    def multiply(self, projection: Projection, width: int, y: Place) -> Iterator[Launch]:
+        """Multiply what was written to `inputs`. The result replaces `y`, or is added to it if that is `hidden`."""
+        for matrix, place in projection.placed(y):
+            x = self._scratch[matrix.encoding]
+            yield matrix.launch(self.rows, width, x, place, projection.num_outputs, add=y == self.hidden)
 
-    def upload(self, device: Device, rows: np.ndarray, slots: Sequence[int], positions: Sequence[int]) -> None:
+    def multiply_routed(self, projection: Projection, jobs: Jobs, y: Place, by_row: bool) -> Iterator[Launch]:
+        for matrix, place in projection.placed(y):
+            yield matrix.routed_launch(jobs, self._scratch[matrix.encoding], place, projection.num_outputs, by_row)
+
+    def upload(self, device: Device, rows: np.ndarray, places: np.ndarray | None = None) -> None:
+        """`places` has ROW_WORDS for each row, from its slot on. A pass without attention or state needs none."""
         count = len(rows)
         staging = self._staging[: self._header_words + count * self._stride]
         staging[ROW_COUNT] = count
-        staging[ROW_SLOT::ROW_WORDS][:count] = slots
-        staging[ROW_POSITION::ROW_WORDS][:count] = positions
+        if places is not None:
+            staging[ROW_SLOT:][: count * ROW_WORDS] = places.ravel()
         staging[self._header_words :].view(np.float32).reshape(count, -1)[:, : self.row_width] = rows
         device.write(self.rows, staging)
 

@@ -5,10 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from strata.errors import StrataError
+from strata.kernels.sizes import MAX_UNCERTAIN_ROWS
 from strata.link.batch import Span, check_spans
-
-# Two windows of eight rows, so that a pipelined bet can be undone.
-MAX_UNCERTAIN_ROWS = 16
 
 
 @dataclass(frozen=True)
@@ -36,6 +34,9 @@ class Slots:
     def length(self, slot: int) -> int:
         """The rows that the slot holds, certain or not."""
         return self._extents[slot].length
+
+    def num_certain(self, slot: int) -> int:
+        return self._extents[slot].length - self._extents[slot].num_uncertain
 
     def apply(self, spans: Sequence[Span]) -> list[tuple[int, int, int]]:
         """Commit and extend the slots. Returns the new page-table entries as (slot, page index in the slot, page).

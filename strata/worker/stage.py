@@ -1,5 +1,6 @@
 """A layer range on a device in this process."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from strata.device.replay import Plans
 from strata.device.target import Target
 from strata.errors import StrataError, printable
 from strata.kernels.sizes import PAGE
-from strata.link.batch import Batch, StageInfo
+from strata.link.batch import Batch, Span, StageInfo
 from strata.model.architectures import Model
 from strata.model.attention import Pages
 from strata.model.geometry import fingerprint
@@ -80,31 +81,40 @@ class DeviceStage:
         self._plans = Plans(device, self._layout.launches, options.reserve_mib)
         self._slots = Slots(options.num_slots, options.max_context, PAGE)
         self._page_table = np.zeros(self._slots.num_pages, np.int32)
+        # How many of each slot's rows the stored recurrent state has taken in.
+        self._absorbed = [0] * options.num_slots
 
     def run(self, batch: Batch) -> np.ndarray:
         assert batch.rows.shape == (sum(span.num_rows for span in batch.spans), self.info.row_width)
         self._map_pages(self._slots.apply(batch.spans))
-        slots: list[int] = []
-        positions: list[int] = []
-        wanted: list[bool] = []
         for span in batch.spans:
-            slots += [span.slot] * span.num_rows
-            positions += range(span.position, span.position + span.num_rows)
-            wanted += [False] * (span.num_rows - span.num_returned) + [True] * span.num_returned
-        step = self._plans.max_rows
-        cuts = [slice(start, start + step) for start in range(0, len(slots), step)]
-        results = [self._pass(batch.rows[cut], slots[cut], positions[cut], wanted[cut]) for cut in cuts]
-        return np.concatenate(results or [batch.rows])
+            if span.reset:
+                self._absorbed[span.slot] = 0
+        results, start = [batch.rows[:0]], 0
+        for spans in _passes(batch.spans, self._plans.max_rows):
+            stop = start + sum(span.num_rows for span in spans)
+            results.append(self._pass(spans, batch.rows[start:stop]))
+            start = stop
+        return np.concatenate(results)
 
     def digests(self, slot: int) -> list[bytes]:
-        pages, length = self._page_table.reshape(self.info.num_slots, -1)[slot], self._slots.length(slot)
-        return [layer.attention.digest(self._device, pages.tolist(), length) for layer in self._layout.layers]
+        pages = self._page_table.reshape(self.info.num_slots, -1)[slot].tolist()
+        return [
+            layer.mixer.digest(self._device, slot, pages, self._slots.length(slot)) for layer in self._layout.layers
+        ]
 
     def close(self) -> None:
         self._device.close()
 
-    def _pass(self, rows: np.ndarray, slots: list[int], positions: list[int], wanted: list[bool]) -> np.ndarray:
-        self._layout.work.upload(self._device, rows, slots, positions)
+    def _pass(self, spans: list[Span], rows: np.ndarray) -> np.ndarray:
+        places, wanted = [], []
+        for span in spans:
+            end = span.position + span.num_rows
+            absorbed, certain = self._absorbed[span.slot], min(self._slots.num_certain(span.slot), end)
+            places += [(span.slot, position, absorbed, certain, end) for position in range(span.position, end)]
+            wanted += [False] * (span.num_rows - span.num_returned) + [True] * span.num_returned
+            self._absorbed[span.slot] = certain
+        self._layout.work.upload(self._device, rows, np.array(places))
         self._plans.replay(len(rows))
         start = wanted.index(True) if True in wanted else len(rows)
         return self._layout.work.download(self._device, start, len(rows))[np.array(wanted[start:], bool)]
@@ -115,3 +125,21 @@ class DeviceStage:
             self._page_table[places] = [page for _, _, page in entries]
             start, stop = min(places), max(places) + 1
             self._device.write(self._layout.pages.table.at(4 * start), self._page_table[start:stop])
+
+
+def _passes(spans: Sequence[Span], max_rows: int) -> Iterator[list[Span]]:
+    """The spans' rows, `max_rows` at a time. Only a piece's slot, position and numbers of rows mean anything."""
+    pieces: list[Span] = []
+    room = max_rows
+    for span in spans:
+        position, end = span.position, span.position + span.num_rows
+        while position < end:
+            count = min(room, end - position)
+            num_returned = min(max(position + count - (end - span.num_returned), 0), count)
+            pieces.append(Span(span.slot, position, count, 0, num_returned))
+            position, room = position + count, room - count
+            if not room:
+                yield pieces
+                pieces, room = [], max_rows
+    if pieces:
+        yield pieces

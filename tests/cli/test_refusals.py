@@ -46,7 +46,7 @@ CHANGES = {
     "llama.block_count is '\\x1b[2J": {"llama.block_count": HOSTILE},
     "llama.embedding_length is missing": {"llama.embedding_length": None},
     "4 heads cannot share 3": {"llama.attention.head_count_kv": 3},
-    "with experts": {"llama.expert_count": 8},
+    "llama.expert_used_count is missing": {"llama.expert_count": 8},
     "RoPE scaling of type 'yarn'": {"llama.rope.scaling.type": "yarn"},
     "template failed: \\x1b[2J": {"tokenizer.chat_template": f"{{{{ raise_exception('{HOSTILE}') }}}}"},
 }

@@ -13,7 +13,7 @@ from strata.model.layout import PaddedRows
 from strata.model.projection import Projection
 from strata.model.workspace import Workspace
 from tests import kernel_reference as reference
-from tests.forms import FORMS, float_tensor, loaded, opened, relative_error, same_bits
+from tests.forms import FORMS, float_tensor, loaded, opened, places, relative_error, same_bits
 
 CHUNK = 96
 # Heads, K/V heads, head size, values that turn, K/V type, and positions. The first wraps round the strands.
@@ -25,7 +25,7 @@ CASES = {
 
 def geometry_of(case):
     heads, kv_heads, size, rope_size, *_ = CASES[case]
-    return Geometry("llama", 1, (heads + 2 * kv_heads) * size, 0, heads, kv_heads, size, rope_size, 1e4, 0.0, 0, 0)
+    return Geometry("llama", 1, (heads + 2 * kv_heads) * size, heads, kv_heads, size, rope_size, 1e4, 0.0, 0, 0)
 
 
 def inputs(case, length):
@@ -62,7 +62,7 @@ class Block:
         results = []
         for first in range(0, len(rows), step):
             piece = rows[first : first + step]
-            self.work.upload(self.device, piece, [slot] * len(piece), range(start + first, start + first + len(piece)))
+            self.work.upload(self.device, piece, places(slot, start + first, len(piece)))
             self.plans[1 if step == 1 else CHUNK]()
             results.append(self.work.download(self.device, 0, len(piece)))
         return np.concatenate(results)
@@ -78,7 +78,7 @@ def outputs(form, case):
         chunked = block.run(rows, 0, 0, CHUNK)
         block.run(rows[:-80], 1, 0, 37)
         single = block.run(rows[-80:], 1, length - 80, 1)
-        return chunked, single, [block.attention.digest(device, pages, length) for pages in block.table.tolist()]
+        return chunked, single, [block.attention.digest(device, 0, pages, length) for pages in block.table.tolist()]
 
 
 def expected_heads(case, rows, positions):

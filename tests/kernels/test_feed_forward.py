@@ -32,7 +32,7 @@ def output(form, case):
         block = FeedForward(NormedProjection(GAIN, 0.01, Projection(target, [gate, up])), Projection(target, [down]))
         work = Workspace(target, WIDTH, 2)
         replay = loaded(device, {2: list(block.launches(work, 2))})[2]
-        work.upload(device, X, [0, 0], [0, 0])
+        work.upload(device, X)
         replay()
         return work.download(device, 0, 2)
 

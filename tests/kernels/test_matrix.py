@@ -61,8 +61,8 @@ def multiply(form, tensors, x, widths, biases=None):
         for width, replay in loaded(device, plans).items():
             pieces = []
             for piece in np.split(x, range(width, len(x), width)):
-                device.write(products, np.full(products.num_bytes, 255, np.uint8))
-                work.upload(device, piece, [0] * len(piece), [0] * len(piece))
+                device.write(products, np.full(products.buffer.num_bytes, 255, np.uint8))
+                work.upload(device, piece)
                 replay()
                 pieces.append(device.read(products, np.empty((len(piece), projection.num_outputs), np.float32)))
             results[width] = np.concatenate(pieces)

@@ -16,13 +16,13 @@ from strata.device.plan import Kernel, kernels_of
 from strata.device.target import TARGETS
 from strata.main.head import HeadLayout
 from strata.measure.synth import synthetic_model
-from strata.model.architectures import model_of
+from strata.model.architectures import Model
 from strata.model.layout import FLOAT_TYPES, MATRIX_TYPES
 from strata.worker.stage import StageLayout, StageOptions
 
 
 def kernels_for(target_name, spec, kv_type, widths):
-    model, target = model_of(synthetic_model(spec)), TARGETS[target_name]
+    model, target = Model(synthetic_model(spec)), TARGETS[target_name]
     stage = StageLayout(model, target, StageOptions(kv_type=kv_type), 0, model.geometry.num_layers)
     return kernels_of(chain(*(stage.launches[width] for width in widths), HeadLayout(model, target).launches[1]))
 

@@ -12,12 +12,12 @@ from strata.link.batch import Batch, Span
 from strata.main.head import Head, embed
 from strata.measure.random_weights import random_tensor
 from strata.measure.synth import synthetic_model
-from strata.model.architectures import model_of
+from strata.model.architectures import Model
 from strata.worker.stage import DeviceStage, StageOptions
 from tests.forms import same_bits
 from tests.llama_reference import reference_logits
 
-MODEL = model_of(synthetic_model("llama-tiny,layers=2"))
+MODEL = Model(synthetic_model("llama-tiny,layers=2"))
 CONTEXT, NUM_SLOTS = 150, 3
 
 
@@ -96,14 +96,14 @@ def test_odd_sizes_biases_and_a_partial_rotation_match_the_reference():
             bias = name.replace(".weight", ".bias")
             tensors[bias] = random_tensor(bias, "F32", tensor.shape[:1], 0, 0.3)
     file = replace(file, tensors=tensors, metadata={**file.metadata, "llama.rope.dimension_count": 12})
-    model, tokens = model_of(file), np.random.default_rng(0).integers(301, size=40).tolist()
+    model, tokens = Model(file), np.random.default_rng(0).integers(301, size=40).tolist()
     with stage_of(model, kv_type="f32") as stage, closing(open_device("cpu")) as device:
         logits = np.array(list(Head(model, device).logits(whole(stage, tokens, model))))
     np.testing.assert_allclose(logits, reference_logits(file, tokens), atol=1e-4)
 
 
 def test_the_heads_shortlist_holds_the_best_logits_or_gives_way_to_the_row():
-    model = model_of(synthetic_model("llama-tiny,layers=1,vocab=20011"))
+    model = Model(synthetic_model("llama-tiny,layers=1,vocab=20011"))
     rows = np.random.default_rng(0).standard_normal((3, 256), np.float32)
     with closing(open_device("cpu")) as device:
         head = Head(model, device)

@@ -46,6 +46,7 @@ from strata.kernels.lanes.memory import (
     row_at,
     shared,
     store,
+    uniform_registers,
 )
 from strata.kernels.lanes.values import FLOAT, FLOATS, INT, INTS, Pointer
 

@@ -105,6 +105,8 @@ def spread(b: ir.IRBuilder, x: Operand) -> Operand:
 
 @primitive
 def where(b: ir.IRBuilder, condition: Operand, yes: Operand, no: Operand) -> Operand:
+    if yes.kind == MASK:
+        return Operand(MASK, b.select(condition.value, yes.value, no.value))
     kind, values = unified(b, yes, no, per_lane=condition.kind == MASK)
     return Operand(kind, b.select(condition.value, *values))
 

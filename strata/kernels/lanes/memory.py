@@ -13,6 +13,7 @@ from strata.kernels.forms import FORM
 from strata.kernels.forms.form import F16, F32, I8, I16, I32, I64, PRIVATE, constant, stack_array
 from strata.kernels.lanes.values import (
     FLOATS,
+    INT,
     INTS,
     Operand,
     Pointer,
@@ -24,7 +25,7 @@ from strata.kernels.lanes.values import (
 )
 from strata.kernels.sizes import LANES
 
-_REGISTERS = {"Ints": INTS, "Floats": FLOATS}
+_REGISTERS = {"Int": INT, "Ints": INTS, "Floats": FLOATS}
 
 
 def _read(b: ir.IRBuilder, pointer: Operand, stored: ir.Value, per_lane: bool) -> Operand:
@@ -39,7 +40,7 @@ def _read(b: ir.IRBuilder, pointer: Operand, stored: ir.Value, per_lane: bool) -
 
 def _written(b: ir.IRBuilder, pointer: Operand, x: Operand, per_lane: bool) -> ir.Value:
     element = pointer.kind.element
-    _, (value,) = unified(b, x, per_lane=per_lane or element in _REGISTERS)
+    _, (value,) = unified(b, x, per_lane=per_lane or element in ("Ints", "Floats"))
     if element == "fp16":
         return b.bitcast(b.fptrunc(value, FORM.lanes(F16)), FORM.lanes(I16))
     return b.trunc(value, FORM.lanes(I8)) if element == "int8" else value
@@ -119,7 +120,7 @@ def prefetch(b: ir.IRBuilder, pointer: Operand, index: Operand) -> None:
 
 @primitive
 def shared(b: ir.IRBuilder, count: Operand) -> Operand:
-    """A constant `count` of floats that a group's teams share. Call it in the kernel itself."""
+    """A constant `count` of floats that a group's teams share. A kernel may reach each call of this once."""
     array = FORM.shared(b, count.literal)
     return Operand(Pointer("f32", array.type.addrspace), array)
 
@@ -139,6 +140,6 @@ def _view(element: str) -> Any:
     return primitive(cast)
 
 
-# Uninitialised arrays of lane values. They stay in registers if every index is constant once loops are unrolled.
-int_registers, float_registers = _registers("Ints"), _registers("Floats")
+# Uninitialised arrays. They stay in registers if every index is constant once loops are unrolled.
+uniform_registers, int_registers, float_registers = map(_registers, _REGISTERS)
 as_bytes, as_words, as_reals, as_halves, as_bfloats = map(_view, ("int8", "int32", "f32", "fp16", "bf16"))

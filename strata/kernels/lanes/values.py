@@ -28,7 +28,16 @@ INT, FLOAT = Number("Int", I32, False), Number("Float", F32, False)
 INTS, FLOATS = Number("Ints", I32, True), Number("Floats", F32, True)
 MASK = Number("Mask", ir.IntType(1), True)
 
-_STORED = {"int8": I8, "int32": I32, "f32": F32, "fp16": I16, "bf16": I16, "Ints": INTS.llvm, "Floats": FLOATS.llvm}
+_STORED = {
+    "int8": I8,
+    "int32": I32,
+    "f32": F32,
+    "fp16": I16,
+    "bf16": I16,
+    "Int": I32,
+    "Ints": INTS.llvm,
+    "Floats": FLOATS.llvm,
+}
 
 
 class Pointer(types.Type):

@@ -1,0 +1,119 @@
+"""The inner loops of a matrix product: a few tiles of weights times a few columns, over one segment.
+
+`add_segment(sums, weights, x, count)` adds the first `count` blocks of a segment to `sums[tile * columns + column]`.
+`weights` is (the segment in the first tile, bytes from tile to tile, the format's grid). `x` is (the segment's input,
+words from block to block, each column's offset in words, the number of live columns).
+"""
+
+from typing import Any
+
+from numba_dpex import device_func
+
+from strata.kernels.activations import FIRST_SUM, SCALE, SECOND_SUM, SUM
+from strata.kernels.formats import FORMATS
+from strata.kernels.lanes import (
+    IS_GPU,
+    Bytes,
+    Int,
+    Reals,
+    Registers,
+    Words,
+    as_bfloats,
+    as_halves,
+    as_reals,
+    as_words,
+    dot,
+    fma,
+    int_registers,
+    load_interleaved,
+    load_packed,
+    prefetch,
+    span,
+    to_float,
+)
+from strata.kernels.sizes import (
+    BLOCK,
+    LANES,
+    PREFETCH_BYTES,
+    SEGMENT,
+)
+
+SEGMENT_BLOCKS = SEGMENT // BLOCK
+FLOAT_TYPES = {"F32": (as_reals, 4), "F16": (as_halves, 2), "BF16": (as_bfloats, 2)}
+_CACHE_LINE = 64
+
+Weights = tuple[Bytes, Int, Words]
+Input = tuple[Reals, Int, Registers, Int]
+
+
+def segment_adder(weight_type: str, tiles: int, columns: int, rolled: bool) -> tuple[Any, int]:
+    """`add_segment`, and the bytes that a tile has for each block of 32 values."""
+    if weight_type in FLOAT_TYPES:
+        return _float_adder(weight_type, tiles, columns)
+    return _quantized_adder(weight_type, tiles, columns, rolled)
+
+
+def _quantized_adder(weight_type: str, tiles: int, columns: int, rolled: bool) -> tuple[Any, int]:
+    decode, block_values, block_bytes, bits, scale_group, has_offset = FORMATS[weight_type]
+    parts, words = block_values // BLOCK, scale_group // 4
+    part_bytes = LANES * block_bytes // parts
+    whole_segments = block_values == SEGMENT
+    step_bytes = 0 if whole_segments else LANES * block_bytes
+    first_sum = SUM if scale_group == BLOCK else FIRST_SUM
+    each_column = span if rolled else range
+
+    @device_func
+    def add_block(sums: Registers, weights: Weights, x: Input, i: Int) -> None:
+        (segment, tile_bytes, grid), (inputs, block_words, offsets, live) = weights, x
+        codes = int_registers(8)
+        for tile in range(tiles):
+            stored = segment + (tile_bytes * tile + i // parts * step_bytes)
+            for line in range(0, part_bytes, _CACHE_LINE):
+                prefetch(stored, PREFETCH_BYTES + i % parts * part_bytes + line)
+            scale, offset, second_scale, second_offset = decode(stored, i % parts, codes, grid)
+            for column in each_column(live if rolled else columns):
+                block, n = inputs + block_words * i + offsets[column], tile * columns + column
+                d = load_packed(block, SCALE)
+                total = fma(to_float(dot(codes, as_words(block), words, bits)), scale * d, sums[n])
+                if has_offset:
+                    total = fma(offset, load_packed(block, first_sum), total)
+                if scale_group < BLOCK:
+                    total = fma(to_float(dot(codes + 4, as_words(block + 4), words, bits)), second_scale * d, total)
+                if scale_group < BLOCK and has_offset:
+                    total = fma(second_offset, load_packed(block, SECOND_SUM), total)
+                sums[n] = total
+
+    @device_func
+    def add_segment(sums: Registers, weights: Weights, x: Input, count: Int) -> None:
+        # Unrolling puts all of a GPU lane's loads in flight at once. On a CPU it would only spill registers.
+        if IS_GPU and (whole_segments or count == SEGMENT_BLOCKS):
+            for i in range(SEGMENT_BLOCKS):
+                add_block(sums, weights, x, i)
+        else:
+            for j in span(count):
+                add_block(sums, weights, x, j)
+
+    return add_segment, part_bytes
+
+
+def _float_adder(weight_type: str, tiles: int, columns: int) -> tuple[Any, int]:
+    as_elements, element_bytes = FLOAT_TYPES[weight_type]
+    step = 8
+    steps, step_bytes = BLOCK // step, step * LANES * element_bytes
+
+    @device_func
+    def add_segment(sums: Registers, weights: Weights, x: Input, count: Int) -> None:
+        (segment, tile_bytes, _), (inputs, block_words, offsets, _) = weights, x
+        for i in span(count * steps):
+            values = inputs + (i // steps * block_words + i % steps * step)
+            for tile in range(tiles):
+                stored = segment + (tile_bytes * tile + i * step_bytes)
+                for line in range(0, step_bytes, _CACHE_LINE):
+                    prefetch(stored, PREFETCH_BYTES + line)
+                for k in range(step):
+                    weight = load_interleaved(as_elements(stored), k)
+                    for column in range(columns):
+                        n = tile * columns + column
+                        sums[n] = fma(weight, load_packed(values + offsets[column], k), sums[n])
+
+    return add_segment, steps * step_bytes

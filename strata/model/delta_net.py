@@ -1,0 +1,103 @@
+"""The gated delta net block: its sizes, each slot's recurrent state and its launches."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from strata.device.device import Device
+from strata.device.plan import Buffer, Kernel, Launch
+from strata.kernels.sizes import LANES, MAX_UNCERTAIN_ROWS
+from strata.model.blocks import NormedProjection
+from strata.model.layout import rounded_up
+from strata.model.projection import Projection
+from strata.model.workspace import Workspace
+
+# A GPU's team keeps 16 columns of a head's state in shared memory.
+MAX_STATE_SIZE = 128
+MAX_TAPS = 16
+
+
+@dataclass(frozen=True)
+class DeltaSizes:
+    num_key_heads: int
+    num_value_heads: int
+    head_size: int
+    num_taps: int
+
+    @property
+    def num_values(self) -> int:
+        return self.num_value_heads * self.head_size
+
+    @property
+    def num_channels(self) -> int:
+        return 2 * self.num_key_heads * self.head_size + self.num_values
+
+
+@dataclass(frozen=True)
+class DeltaVectors:
+    """`taps` is (channels, taps). `rates` is (2, value heads): the decay's factor, then alpha's bias."""
+
+    taps: np.ndarray
+    rates: np.ndarray
+    gain: np.ndarray
+
+
+class DeltaNet:
+    """hidden += output @ delta_net(p, z, beta, alpha), where those four are `front` of the hidden row."""
+
+    def __init__(
+        self,
+        sizes: DeltaSizes,
+        vectors: DeltaVectors,
+        front: NormedProjection,
+        output: Projection,
+        epsilon: float,
+        num_slots: int,
+    ) -> None:
+        self._sizes, self._front, self._output, self._epsilon = sizes, front, output, epsilon
+        self._taps, self._gain = Buffer.holding(np.ascontiguousarray(vectors.taps.T)), Buffer.holding(vectors.gain)
+        self._rates = Buffer.holding(np.pad(vectors.rates, ((0, 0), (0, -sizes.num_value_heads % LANES))))
+        self._mixed_stride = sizes.num_channels + 2 * rounded_up(sizes.num_value_heads, LANES)
+        self._history_rows = MAX_UNCERTAIN_ROWS + sizes.num_taps - 1
+        self._state = Buffer(4 * num_slots * sizes.num_values * sizes.head_size)
+        self._history = Buffer(4 * num_slots * self._history_rows * sizes.num_channels)
+        self._kept = Buffer(4 * num_slots * MAX_UNCERTAIN_ROWS * self._mixed_stride)
+
+    def launches(self, work: Workspace, width: int) -> Iterator[Launch]:
+        s, front = self._sizes, self._front.projection
+        yield from self._front.launches(work, width)
+        projected, strides = work.products(front, width), (front.num_outputs, self._mixed_stride)
+        mixed = work.scratch("mixed", 4 * width * self._mixed_stride)
+        heads = work.scratch("delta heads", 4 * width * s.num_values)
+        yield work.independent(
+            Kernel.of("delta_net.convolve", num_taps=s.num_taps),
+            width * s.num_channels // s.head_size,
+            *(work.rows, projected, self._history, self._taps, self._rates, mixed, *strides),
+            *(s.num_key_heads, s.num_value_heads, s.head_size, front.start_of(2), front.start_of(3), self._epsilon),
+        )
+        yield work.independent(
+            Kernel.of("delta_net.advance", head_size=s.head_size, max_teams=work.teams_per_group),
+            width * s.num_values // LANES,
+            *(work.rows, mixed, self._kept, self._state, heads),
+            *(self._mixed_stride, s.num_key_heads, s.num_value_heads, width),
+        )
+        for encoding, out, panel in work.inputs(width, self._output):
+            yield work.stepped(
+                Kernel.of("delta_net.finish", encoding=encoding, num_taps=s.num_taps),
+                *(width, s.num_values, work.rows, heads, projected, mixed, self._gain, self._history, self._kept, out),
+                *(*strides, s.num_channels, front.start_of(1), s.num_values, s.head_size, self._epsilon),
+                *(work.step, panel),
+            )
+        yield from work.multiply(self._output, width, work.hidden)
+
+    def digest(self, device: Device, slot: int, pages: Sequence[int], length: int) -> bytes:
+        """The SHA-256 of the slot's state and of the rows that the convolution would next reach back to."""
+        s = self._sizes
+        state = np.empty(s.num_values * s.head_size if length else 0, np.float32)
+        history = np.empty((self._history_rows, s.num_channels), np.float32)
+        device.read(self._state.at(slot * state.nbytes), state)
+        device.read(self._history.at(slot * history.nbytes), history)
+        recent = np.arange(max(length - s.num_taps + 1, 0), length) % self._history_rows
+        return hashlib.sha256(state.tobytes() + history[recent].tobytes()).digest()

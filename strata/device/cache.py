@@ -5,6 +5,7 @@ import importlib.util
 import json
 import logging
 import os
+import signal
 import subprocess
 import sys
 from collections import deque
@@ -78,7 +79,9 @@ def _compile_in_parallel(target: Target, kernels: list[Kernel]) -> None:
     log.info("compiling %d kernels for %s; later runs reuse them", len(kernels), target.name)
     queue = deque(kernels)
     count = min(host.num_cores(), _MAX_COMPILERS, -(-len(kernels) // _KERNELS_PER_COMPILER))
-    with progress_bar("compile", len(kernels), "kernel") as bar, ThreadPoolExecutor(count) as pool:
+    # A compiler inherits its thread's mask, so Ctrl-C cannot reach it even while Python is starting.
+    pool = ThreadPoolExecutor(count, initializer=signal.pthread_sigmask, initargs=(signal.SIG_BLOCK, {signal.SIGINT}))
+    with progress_bar("compile", len(kernels), "kernel") as bar, pool:
         try:
             for job in [pool.submit(_feed_compiler, target, queue, bar) for _ in range(count)]:
                 job.result()

@@ -41,7 +41,9 @@ def open_device(name: str = "auto") -> Device:
             best = max(wanted, key=lambda choice: choice.rank)
             return best.open(f"{best.name} ({best.description})")
     listing = ", ".join(f"{choice.name} ({choice.description})" for choice in found)
-    raise StrataError(f"There is no device {name!r}. " + (f"Use one of {listing}." if found else "Install a driver."))
+    # Intel's CPU runtime fails to start from such a path, and says nothing.
+    remedy = f"Use one of {listing}." if found else "Install Strata under a path with no space, or a GPU's driver."
+    raise StrataError(f"There is no device {name!r}. {remedy}")
 
 
 def _nvidia_cards() -> Iterator[Choice]:

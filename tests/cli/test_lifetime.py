@@ -79,7 +79,4 @@ def test_ending_a_workers_compilation_ends_its_compilers(tmp_path, number, statu
 def test_ending_the_main_process_compilation_ends_its_compilers(tmp_path, number, status):
     with started("run", TINY, *ENDLESS, "--local-workers", 0, STRATA_CACHE=tmp_path) as process:
         read_log_until(process, "compiling")
-        wait_for(lambda: list(tmp_path.glob("kernels/*/*.spv")))
-        compilers = children(process.pid)
-        assert compilers
-        end(process, number, status, compilers)
+        end(process, number, status, wait_for(lambda: children(process.pid)))

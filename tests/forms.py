@@ -1,6 +1,7 @@
 """Running blocks on every form of the lane vocabulary that this machine can run."""
 
 from contextlib import closing
+from importlib.util import find_spec
 from itertools import chain
 
 import numpy as np
@@ -10,11 +11,14 @@ from strata.device.cache import compile_kernels
 from strata.device.choice import open_device
 from strata.device.plan import buffers_of, kernels_of
 from strata.device.target import cpu_targets
+from strata.link.batch import Batch
+from strata.main.head import embed
 from strata.model.file import Tensor
 from strata.model.tensor_types import TENSOR_TYPES
 
 CPU_FORMS = [f"cpu:{target.name.removeprefix('cpu-').removesuffix('-on-cpu')}" for target in cpu_targets()]
-FORMS = CPU_FORMS + ["cuda:0"] * host.has_nvidia_driver()
+# A machine with an NVIDIA card can do without the SYCL runtime.
+FORMS = CPU_FORMS * bool(find_spec("dpctl")) + ["cuda:0"] * host.has_nvidia_driver()
 
 
 def opened(form):
@@ -32,6 +36,17 @@ def loaded(device, plans):
 def places(slot, start, count):
     """A pass of certain rows of one slot."""
     return np.array([(slot, position, start, start + count, start + count) for position in range(start, start + count)])
+
+
+def batch_of(model, tokens, *spans):
+    """A batch for a whole model's stage. `tokens` has each slot's sequence."""
+    rows = [np.empty((0, model.geometry.width + model.table_width(0, model.geometry.num_layers)), np.float32)]
+    for span in spans:
+        sequence, start, stop = tokens[span.slot], span.position, span.position + span.num_rows
+        if span.num_rows:
+            table_rows = [model.table.rows(sequence, start, stop)] if model.table else []
+            rows.append(np.hstack([embed(model, sequence[start:stop]), *table_rows]))
+    return Batch(spans, np.concatenate(rows))
 
 
 def float_tensor(values):

@@ -24,7 +24,7 @@ from strata.worker.owner import watch_owner
 from strata.worker.slots import Slots
 
 ROOT = Path(__file__).parent.parent
-MODEL = StageInfo("stand-in", "llama", "f00d", 6, 8, 0, 6, 4096, 4, "fp16", "numpy")
+MODEL = StageInfo("stand-in", "llama", "f00d", 6, 8, 0, 6, 4096, 4, "fp16", "numpy", 8)
 HANG, CRASH = -1.0, -2.0
 
 
@@ -32,7 +32,7 @@ class StandInStage:
     """Each layer mixes a row with its position and the slot's previous row, so any lost or reordered step shows."""
 
     def __init__(self, **changes):
-        self.info = replace(MODEL, **changes)
+        self.info = replace(MODEL, input_width=changes.get("row_width", MODEL.row_width), **changes)
         self.closed = False
         self._slots = Slots(self.info.num_slots, self.info.max_context, 16)
         self._history = {}

@@ -139,7 +139,11 @@ def _add_convert(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_synth(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("spec", metavar="NAME[,key=value...]", help="llama-tiny, llama-135m, llama-1b or llama-8b")
+    parser.add_argument(
+        "spec",
+        metavar="NAME[,key=value...]",
+        help="llama-tiny, llama-135m, llama-1b, llama-8b, flash-tiny or flash-next",
+    )
     parser.add_argument("-o", "--out", type=Path, required=True, metavar="FILE")
 
 

@@ -51,6 +51,7 @@ class Place:
 
     @property
     def address(self) -> int:
+        assert self.buffer.address, "the buffer is not allocated"
         return self.buffer.address + self.offset_bytes
 
     def at(self, offset_bytes: int) -> "Place":

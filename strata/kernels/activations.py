@@ -79,38 +79,45 @@ def block_writer(encoding: str) -> Any:
 
 @device_func
 def sum_of_squares(x: Reals, count: Int) -> Float:
-    """Of a head: `count` is a multiple of 16, and small enough for one team."""
+    """By one team alone. `count` is a multiple of 16."""
     squares = spread(0.0)
     for i in span(0, count, LANES):
         squares = fma(load(x, i), load(x, i), squares)
     return sum_across(squares)
 
 
+def square_summer(value: Any) -> Any:
+    """A device function by which a whole group sums the squares of `value(source, i)` over a row of `count`."""
+    room = MAX_TEAMS * LANES
+
+    @device_func
+    def sum_squares(source: Any, count: Int) -> Float:
+        parts, squares = shared(room), spread(0.0)
+        for start in span(0, count, num_teams() * SEGMENT):
+            mine, part = start + team() * SEGMENT, spread(0.0)
+            for i in span(mine, minimum(mine + SEGMENT, count), LANES):
+                part = fma(value(source, i), value(source, i), part)
+            store(parts, team() * LANES, part)
+            group_barrier()
+            for other in span(num_teams()):
+                squares += load(parts, other * LANES)
+            group_barrier()
+        return sum_across(squares)
+
+    return sum_squares
+
+
 def norm(encoding: str) -> Any:
     """out = rms(x; gain) for rows of `width` values. One group takes a row."""
-    put_block = block_writer(encoding)
-    room = MAX_TEAMS * LANES
+    put_block, sum_squares = block_writer(encoding), square_summer(load)
 
     @kernel
     def norm(rows: Words, x: Reals, gain: Reals, out: Reals, width: Int, epsilon: Float, panel: Int) -> None:
         row, num_blocks = group(), (width + BLOCK - 1) // BLOCK
         if row >= rows[ROW_COUNT]:
             return
-        padded = num_blocks * BLOCK
-        values = row_at(x, row, padded)
-        parts = shared(room)
-        squares = spread(0.0)
-        for start in span(0, padded, num_teams() * SEGMENT):
-            mine = start + team() * SEGMENT
-            part = spread(0.0)
-            for i in span(mine, minimum(mine + SEGMENT, padded), LANES):
-                part = fma(load(values, i), load(values, i), part)
-            store(parts, team() * LANES, part)
-            group_barrier()
-            for other in span(num_teams()):
-                squares += load(parts, other * LANES)
-            group_barrier()
-        scale = 1.0 / sqrt(sum_across(squares) / to_float(width) + epsilon)
+        values = row_at(x, row, num_blocks * BLOCK)
+        scale = 1.0 / sqrt(sum_squares(values, num_blocks * BLOCK) / to_float(width) + epsilon)
         for block in span(team(), num_blocks, num_teams()):
             i = block * BLOCK
             first = load(values, i) * scale * load(gain, i)
@@ -120,22 +127,39 @@ def norm(encoding: str) -> Any:
     return norm
 
 
-def swiglu(encoding: str) -> Any:
-    """out = silu(gate) * up, where a row of `x` begins [gate ; up]. One team takes `step` blocks of a row."""
-    put_block = block_writer(encoding)
+@device_func
+def _unchanged(x: Reals, i: Int, count: Int, scale: Float) -> Floats:
+    return load(x, i)
+
+
+@device_func
+def _scaled_silu(x: Reals, i: Int, count: Int, scale: Float) -> Floats:
+    return silu(load(x, i) * scale)
+
+
+@device_func
+def _swiglu(x: Reals, i: Int, count: Int, scale: Float) -> Floats:
+    return silu(load(x, i)) * load(x, count + i)
+
+
+def encode(encoding: str, function: str) -> Any:
+    """out = x ("none"), silu(scale * x) ("silu"), or silu(gate) * up where a row of x begins [gate ; up] ("swiglu").
+
+    One team takes `step` blocks of a row.
+    """
+    put_block, value = block_writer(encoding), {"none": _unchanged, "silu": _scaled_silu, "swiglu": _swiglu}[function]
 
     @kernel
-    def swiglu(rows: Words, x: Reals, out: Reals, x_stride: Int, num_blocks: Int, step: Int, panel: Int) -> None:
-        steps = (num_blocks + step - 1) // step
+    def encode(
+        rows: Words, x: Reals, out: Reals, x_stride: Int, scale: Float, num_blocks: Int, step: Int, panel: Int
+    ) -> None:
+        steps, count = (num_blocks + step - 1) // step, num_blocks * BLOCK
         row, start = unit() // steps, unit() % steps * step
         if row >= rows[ROW_COUNT]:
             return
-        gate = row_at(x, row, x_stride)
-        up = gate + num_blocks * BLOCK
+        mine = row_at(x, row, x_stride)
         for block in span(start, minimum(start + step, num_blocks)):
-            i = block * BLOCK
-            first = silu(load(gate, i)) * load(up, i)
-            second = silu(load(gate, i + LANES)) * load(up, i + LANES)
+            first, second = value(mine, block * BLOCK, count, scale), value(mine, block * BLOCK + LANES, count, scale)
             put_block(out, row, block, num_blocks, panel, first, second)
 
-    return swiglu
+    return encode

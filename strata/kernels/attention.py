@@ -13,15 +13,13 @@ from typing import Any
 from numba_dpex import device_func, kernel
 
 from strata.kernels.activations import block_writer, sum_of_squares
-from strata.kernels.elementary import ROUNDER, cos_sin, exp2, power_of_two, sigmoid
+from strata.kernels.elementary import rotated, sigmoid
 from strata.kernels.lanes import (
     Bytes,
     Float,
     Floats,
     Int,
     Reals,
-    Registers,
-    Shared,
     Words,
     as_halves,
     as_reals,
@@ -30,10 +28,6 @@ from strata.kernels.lanes import (
     interleaved_index,
     lane,
     load,
-    load_interleaved,
-    load_packed,
-    max_across,
-    maximum,
     minimum,
     row_at,
     shared,
@@ -42,14 +36,12 @@ from strata.kernels.lanes import (
     sqrt,
     store,
     sum_across,
-    swap,
     team,
-    team_barrier,
     to_float,
-    to_int,
     unit,
     where,
 )
+from strata.kernels.runs import rescales, run_adder
 from strata.kernels.sizes import (
     BLOCK,
     LANES,
@@ -66,15 +58,13 @@ from strata.kernels.sizes import (
 
 _KV_VIEWS = {"f32": as_reals, "fp16": as_halves}
 _PEAK, _WEIGHT = 0, 1
-_RUN_TILES = RUN // LANES
 
 
 def place(kv_type: str, normed: bool) -> Any:
     """Rotate queries (in place, times `query_scale`) and keys, and write keys and values to their pages.
 
     A row of `qkv` begins [queries ; keys ; values]. If `normed`, queries and keys first pass through an RMS norm, whose
-    `gains` are (2, head_size). Neighbours (2j, 2j + 1) turn by `turns + fractions` times 2**-32 of a turn for each
-    position, which stays exact where a float32 angle would not. One team takes one head of one row.
+    `gains` are (2, head_size). One team takes one head of one row.
     """
     as_cells = _KV_VIEWS[kv_type]
 
@@ -107,8 +97,7 @@ def place(kv_type: str, normed: bool) -> Any:
         gain = gains + where(head < num_heads, 0, head_size)
         for i in span(0, head_size, LANES):
             value = load(x, i) * scale * load(gain, i) if normed else load(x, i)
-            cos, sin = cos_sin(load(turns, i) * position + to_int(load(fractions, i) * to_float(position)))
-            turned = fma(swap(value, 1), where(lane() % 2 == 0, -sin, sin), value * cos)
+            turned = rotated(value, turns + i, fractions + i, position)
             if head < num_heads:
                 store(x, i, turned * query_scale)
             else:
@@ -121,80 +110,20 @@ def place(kv_type: str, normed: bool) -> Any:
 
 
 @device_func
-def _rescales(peak: Floats, other: Floats) -> tuple[Floats, Floats, Floats]:
-    """The common peak of two partial results, and what each must be multiplied by."""
-    common = maximum(peak, other)
-    return common, power_of_two(peak - common), power_of_two(other - common)
+def _num_attended(position: Int, block_size: Int, budget: Int) -> Int:
+    """Up to `budget` whole blocks of positions, and the unfinished one. Dense attention has no limit on the first."""
+    return minimum((position + 1) // block_size, budget) * block_size + (position + 1) % block_size
 
 
-def _run_adder(head_size: int, heads: int, vectors_at_once: int) -> Any:
-    """A device function that adds one run of positions to a strand's peaks, weights and sums, for `heads` queries."""
-    vectors, num_scores, num_parts = head_size // LANES, heads * _RUN_TILES, heads * vectors_at_once
-    key_step, value_step = math.gcd(head_size, 32), 4
-
-    @device_func
-    def score(scores: Registers, queries: Reals, keys: Any) -> None:
-        for n in range(num_scores):
-            scores[n] = 0.0
-        for i in span(0, head_size, key_step):
-            for k in range(key_step):
-                for tile in range(_RUN_TILES):
-                    key = load_interleaved(keys + (i + tile * head_size) * LANES, k)
-                    for head in range(heads):
-                        n = head * _RUN_TILES + tile
-                        scores[n] = fma(key, load_packed(queries + i, head * head_size + k), scores[n])
-
-    @device_func
-    def add_values(sums: Registers, odds: Shared, values: Any, live: Int) -> None:
-        parts = float_registers(num_parts)
-        for first in range(0, vectors, vectors_at_once):
-            for n in range(num_parts):
-                parts[n] = sums[n // vectors_at_once * vectors + first + n % vectors_at_once]
-            for t in span(0, live, value_step):
-                for k in range(value_step):
-                    # A position past the end has weight 0, but its cell may hold anything.
-                    cell = values + minimum(t + k, live - 1) * head_size
-                    for n in range(num_parts):
-                        value = load(cell, (first + n % vectors_at_once) * LANES)
-                        parts[n] = fma(value, load_packed(odds + t, n // vectors_at_once * RUN + k), parts[n])
-            for n in range(num_parts):
-                sums[n // vectors_at_once * vectors + first + n % vectors_at_once] = parts[n]
-
-    @device_func
-    def add_run(
-        peaks: Registers, weights: Registers, sums: Registers, odds: Shared, q: Reals, k: Any, v: Any, live: Int
-    ) -> None:
-        scores = float_registers(num_scores)
-        score(scores, q, k)
-        team_barrier()
-        for head in range(heads):
-            best = spread(-math.inf)
-            for tile in range(_RUN_TILES):
-                n = head * _RUN_TILES + tile
-                scores[n] = where(lane() + tile * LANES < live, scores[n], -math.inf)
-                best = maximum(scores[n], best)
-            peaks[head], keep, _ = _rescales(peaks[head], spread((max_across(best) + ROUNDER) - ROUNDER))
-            weights[head] *= keep
-            for tile in range(_RUN_TILES):
-                weight = exp2(scores[head * _RUN_TILES + tile] - peaks[head])
-                weights[head] += weight
-                store(odds, head * RUN + tile * LANES, weight)
-            for i in range(vectors):
-                sums[head * vectors + i] *= keep
-        team_barrier()
-        add_values(sums, odds, v, live)
-
-    return add_run
-
-
-def attend(kv_type: str, head_size: int, heads: int, vectors_at_once: int) -> Any:
+def attend(kv_type: str, head_size: int, heads: int, vectors_at_once: int, sparse: bool) -> Any:
     """Write `num_records` records for each head of each row: one for each strand, or one with all strands merged.
 
-    One team takes one record of `heads` query heads that share a K/V head.
+    One team takes one record of `heads` query heads that share a K/V head. If `sparse`, a row attends to the blocks
+    that its row of `chosen` lists.
     """
-    as_cells, add_run = _KV_VIEWS[kv_type], _run_adder(head_size, heads, vectors_at_once)
+    as_cells, add_run = _KV_VIEWS[kv_type], run_adder(head_size, heads, vectors_at_once, sparse)
     vectors, record_size = head_size // LANES, RECORD_HEAD + head_size
-    num_sums, room = heads * vectors, MAX_TEAMS * heads * RUN
+    num_sums, room = heads * vectors, MAX_TEAMS * (heads + 1) * RUN
 
     @kernel
     def attend(
@@ -210,19 +139,24 @@ def attend(kv_type: str, head_size: int, heads: int, vectors_at_once: int) -> An
         qkv_stride: Int,
         width: Int,
         num_records: Int,
+        chosen: Words,
+        block_size: Int,
+        budget: Int,
     ) -> None:
         first_head, row = unit() // num_records // width * heads, unit() // num_records % width
         if row >= rows[ROW_COUNT] or first_head >= num_heads:
             return
-        slot, length = rows[row * ROW_WORDS + ROW_SLOT], rows[row * ROW_WORDS + ROW_POSITION] + 1
+        length = _num_attended(rows[row * ROW_WORDS + ROW_POSITION], block_size, budget)
         first_strand = unit() % num_records
         end_strand = minimum(first_strand + STRANDS // num_records, (length + RUN - 1) // RUN)
         if first_strand >= end_strand:
             return
         queries = row_at(qkv, row, qkv_stride) + first_head * head_size
         out = row_at(records, (row * num_records + first_strand) * num_heads + first_head, record_size)
-        kv_head = first_head // (num_heads // num_kv_heads)
-        odds = shared(room) + team() * (heads * RUN)
+        pages = page_table + rows[row * ROW_WORDS + ROW_SLOT] * pages_per_slot
+        cache = as_cells(keys), as_cells(values), pages, num_kv_heads, first_head // (num_heads // num_kv_heads)
+        blocks = chosen + row * (budget + 2), block_size
+        odds = shared(room) + team() * ((heads + 1) * RUN)
         peaks, weights, sums = float_registers(heads), float_registers(heads), float_registers(num_sums)
         merged_peaks, merged_weights = float_registers(heads), float_registers(heads)
         for head in range(heads):
@@ -236,12 +170,9 @@ def attend(kv_type: str, head_size: int, heads: int, vectors_at_once: int) -> An
             for i in range(num_sums):
                 sums[i] = 0.0
             for start in span(strand * RUN, length, STRANDS * RUN):
-                page_head = page_table[slot * pages_per_slot + start // PAGE] * num_kv_heads + kv_head
-                k = row_at(as_cells(keys), page_head * PAGE + start % PAGE, head_size)
-                v = row_at(as_cells(values), page_head * PAGE + start % PAGE, head_size)
-                add_run(peaks, weights, sums, odds, queries, k, v, minimum(length - start, RUN))
+                add_run((peaks, weights, sums), odds, queries, cache, blocks, start, minimum(length - start, RUN))
             for head in range(heads):
-                merged_peaks[head], keep, take = _rescales(merged_peaks[head], peaks[head])
+                merged_peaks[head], keep, take = rescales(merged_peaks[head], peaks[head])
                 merged_weights[head] = fma(sum_across(weights[head]), take, merged_weights[head] * keep)
                 for i in range(vectors):
                     at = head * record_size + RECORD_HEAD + i * LANES
@@ -282,7 +213,7 @@ def merge(encoding: str, whole_vectors: bool, gated: bool) -> Any:
         peak, weight, total = spread(-math.inf), spread(0.0), spread(0.0)
         for strand in span(count):
             part = records + strand * num_heads * record_size
-            peak, keep, take = _rescales(peak, spread(part[record + _PEAK]))
+            peak, keep, take = rescales(peak, spread(part[record + _PEAK]))
             weight = fma(part[record + _WEIGHT], take, weight * keep)
             total = fma(read(part, record + RECORD_HEAD + index % true_size), take, total * keep)
         return where(index < num_heads * true_size, total / weight, 0.0)
@@ -297,6 +228,8 @@ def merge(encoding: str, whole_vectors: bool, gated: bool) -> Any:
         num_records: Int,
         num_heads: Int,
         true_size: Int,
+        block_size: Int,
+        budget: Int,
         step: Int,
         panel: Int,
     ) -> None:
@@ -307,7 +240,8 @@ def merge(encoding: str, whole_vectors: bool, gated: bool) -> Any:
             return
         record_size = RECORD_HEAD + (true_size + LANES - 1 & -LANES)
         mine = row_at(records, row * num_records * num_heads, record_size)
-        count = minimum(rows[row * ROW_WORDS + ROW_POSITION] // RUN + 1, num_records)
+        length = _num_attended(rows[row * ROW_WORDS + ROW_POSITION], block_size, budget)
+        count = minimum((length + RUN - 1) // RUN, num_records)
         for block in span(start, minimum(start + step, num_blocks)):
             first = attended(mine, count, block * BLOCK, num_heads, true_size, record_size)
             second = attended(mine, count, block * BLOCK + LANES, num_heads, true_size, record_size)

@@ -14,6 +14,7 @@ from numba_dpex import device_func, kernel
 
 from strata.kernels.activations import block_writer, sum_of_squares
 from strata.kernels.elementary import exp, sigmoid, silu, softplus
+from strata.kernels.history import earlier, keep
 from strata.kernels.lanes import (
     Float,
     Floats,
@@ -35,6 +36,7 @@ from strata.kernels.lanes import (
     sum_across,
     team,
     to_float,
+    uniform,
     unit,
     where,
 )
@@ -61,17 +63,18 @@ def convolve(num_taps: int) -> Any:
     `taps` is (num_taps, num_channels), and `rates` is (2, value heads): the decay's factor, then alpha's bias. One team
     takes one head of one row.
     """
-    history_rows = MAX_UNCERTAIN_ROWS + num_taps - 1
 
     @kernel
     def convolve(
         rows: Words,
         projected: Reals,
-        history: Reals,
+        projected_stride: Int,
+        rings: Reals,
+        ring_rows: Int,
+        num_channels: Int,
         taps: Reals,
         rates: Reals,
         mixed: Reals,
-        projected_stride: Int,
         mixed_stride: Int,
         num_key_heads: Int,
         num_value_heads: Int,
@@ -81,25 +84,16 @@ def convolve(num_taps: int) -> Any:
         epsilon: Float,
     ) -> None:
         num_heads = 2 * num_key_heads + num_value_heads
-        row, head, num_channels = unit() // num_heads, unit() % num_heads, num_heads * head_size
+        row, head = unit() // num_heads, unit() % num_heads
         if row >= rows[ROW_COUNT]:
             return
-        slot, position = rows[row * ROW_WORDS + ROW_SLOT], rows[row * ROW_WORDS + ROW_POSITION]
+        past = rows, projected, projected_stride, rings, ring_rows, num_channels
         out, start, end = row_at(mixed, row, mixed_stride), head * head_size, (head + 1) * head_size
         squares = spread(0.0)
         for i in span(start, end, LANES):
             total = spread(0.0)
             for tap in range(num_taps):
-                back = num_taps - 1 - tap
-                if row >= back and rows[(row - back) * ROW_WORDS + ROW_SLOT] == slot:
-                    past = load(row_at(projected, row - back, projected_stride), i)
-                elif position >= back:
-                    past = load(
-                        row_at(history, slot * history_rows + (position - back) % history_rows, num_channels), i
-                    )
-                else:
-                    past = spread(0.0)
-                total = fma(load(taps + num_channels * tap, i), past, total)
+                total = fma(load(taps + num_channels * tap, i), earlier(past, row, num_taps - 1 - tap, i), total)
             value = silu(total)
             squares = fma(value, value, squares)
             store(out, i, value)
@@ -186,37 +180,33 @@ def advance(head_size: int, max_teams: int) -> Any:
     return advance
 
 
-def finish(encoding: str, num_taps: int) -> Any:
-    """out = rms(head; gain) * silu(z) as a matrix's input; and the rows that later passes need go to the rings.
+def finish(encoding: str, gate: str) -> Any:
+    """out = rms(head; gain) * gate(z) as a matrix's input; and the rows that later passes need go to the rings.
 
     One team takes `step` blocks of a row, and a like share of its copying.
     """
-    put_block, history_rows = block_writer(encoding), MAX_UNCERTAIN_ROWS + num_taps - 1
+    put_block, opened = block_writer(encoding), {"silu": silu, "sigmoid": sigmoid}[gate]
 
     @device_func
     def gated(heads: Reals, z: Reals, gain: Reals, i: Int, head_size: Int, epsilon: Float) -> Floats:
         squares = sum_of_squares(heads + (i - i % head_size), head_size)
         scale = 1.0 / sqrt(squares / to_float(head_size) + epsilon)
-        return load(heads, i) * scale * load(gain, i % head_size) * silu(load(z, i))
-
-    @device_func
-    def copy_share(destination: Reals, source: Reals, count: Int, share: Int, num_shares: Int) -> None:
-        for i in span(share * LANES, count, num_shares * LANES):
-            store(destination, i, load(source, i))
+        return load(heads, i) * scale * load(gain, i % head_size) * opened(load(z, i))
 
     @kernel
     def finish(
         rows: Words,
-        heads: Reals,
         projected: Reals,
+        projected_stride: Int,
+        rings: Reals,
+        ring_rows: Int,
+        num_channels: Int,
+        heads: Reals,
         mixed: Reals,
         gain: Reals,
-        history: Reals,
         kept: Reals,
         out: Reals,
-        projected_stride: Int,
         mixed_stride: Int,
-        num_channels: Int,
         z_start: Int,
         count: Int,
         head_size: Int,
@@ -237,12 +227,10 @@ def finish(encoding: str, num_taps: int) -> Any:
                 gated(values, p + z_start, gain, i + LANES, head_size, epsilon) if i + LANES < count else spread(0.0)
             )
             put_block(out, row, block, num_blocks, panel, first, second)
-        slot, position = mine[ROW_SLOT], mine[ROW_POSITION]
-        if position + history_rows >= mine[ROW_END]:
-            entry = row_at(history, slot * history_rows + position % history_rows, num_channels)
-            copy_share(entry, p, num_channels, share, steps)
+        stretch = (mixed_stride // LANES + steps - 1) // steps * LANES
+        start, end, position = share * stretch, (share + 1) * stretch, mine[ROW_POSITION]
+        keep((rows, projected, projected_stride, rings, ring_rows, num_channels), row, start, end)
         if position >= mine[ROW_CERTAIN]:
-            entry = row_at(kept, slot * MAX_UNCERTAIN_ROWS + position % MAX_UNCERTAIN_ROWS, mixed_stride)
-            copy_share(entry, row_at(mixed, row, mixed_stride), mixed_stride, share, steps)
+            keep((rows, mixed, mixed_stride, kept, uniform(MAX_UNCERTAIN_ROWS), mixed_stride), row, start, end)
 
     return finish

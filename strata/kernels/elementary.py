@@ -4,7 +4,25 @@ import math
 
 from numba_dpex import device_func
 
-from strata.kernels.lanes import Floats, Ints, bits_of, float_of_bits, fma, maximum, minimum, spread, to_float, where
+from strata.kernels.lanes import (
+    Floats,
+    Int,
+    Ints,
+    Reals,
+    Words,
+    bits_of,
+    float_of_bits,
+    fma,
+    lane,
+    load,
+    maximum,
+    minimum,
+    spread,
+    swap,
+    to_float,
+    to_int,
+    where,
+)
 
 LOG2_E = math.log2(math.e)
 # Adding this to a number below 2**22 rounds it to the nearest integer, which then stands in the sum's low bits.
@@ -68,3 +86,13 @@ def cos_sin(phase: Ints) -> tuple[Floats, Floats]:
     odd = (quarters & 1) == 1
     sign = where(quarters >= 2, -1.0, 1.0)
     return where(odd, -sin, cos) * sign, where(odd, cos, sin) * sign
+
+
+@device_func
+def rotated(x: Floats, turns: Words, fractions: Reals, position: Int) -> Floats:
+    """RoPE on neighbouring lanes, which turn by `turns + fractions` times 2**-32 of a turn for each position.
+
+    That stays exact where a float32 angle would not.
+    """
+    cos, sin = cos_sin(load(turns, 0) * position + to_int(load(fractions, 0) * to_float(position)))
+    return fma(swap(x, 1), where(lane() % 2 == 0, -sin, sin), x * cos)

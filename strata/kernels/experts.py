@@ -88,7 +88,9 @@ def sort() -> Any:
 
 
 def combine(has_shared: bool) -> Any:
-    """hidden += the experts' outputs, weighted by the softmax of their scores, + sigmoid(gate) * the shared expert's.
+    """result = the experts' outputs, weighted by the softmax of their scores, + sigmoid(gate) * the shared expert's.
+
+    If `accumulate`, that is added to what `result` holds.
 
     `shared_gates` has rows of `gate_stride`. One team takes `step` blocks of a row.
     """
@@ -100,17 +102,21 @@ def combine(has_shared: bool) -> Any:
         scores: Reals,
         shared_outputs: Reals,
         shared_gates: Reals,
-        hidden: Reals,
+        result: Reals,
         gate_stride: Int,
         num_used: Int,
         num_blocks: Int,
         step: Int,
+        accumulate: Int,
     ) -> None:
         steps, width = (num_blocks + step - 1) // step, num_blocks * BLOCK
         row, start = unit() // steps, unit() % steps * step * BLOCK
         if row >= rows[ROW_COUNT]:
             return
-        end, out, mine = minimum(start + step * BLOCK, width), row_at(hidden, row, width), scores + row * num_used
+        end, out, mine = minimum(start + step * BLOCK, width), row_at(result, row, width), scores + row * num_used
+        if accumulate == 0:
+            for i in span(start, end, LANES):
+                store(out, i, 0.0)
         total = spread(0.0)
         for rank in span(num_used):
             total += exp(spread(mine[rank] - mine[0]))

@@ -41,3 +41,6 @@ SHORTLIST_CLASSES, SHORTLIST_FIELDS = 1024, 5
 # A step of a plan on a CPU, in words: a function's address, its number of groups, its arguments (two words each),
 # and, in a cache line of their own, how many of the groups are taken and how many are done.
 STEP_FUNCTION, STEP_GROUPS, STEP_ARGUMENTS, STEP_TAKEN, STEP_DONE, STEP_WORDS = 0, 2, 4, 48, 49, 64
+# The crew that runs those steps, in words: the addresses of C functions that yield the core and that give the thread's
+# id, then how many work-items have started, then each one's thread id.
+CREW_YIELD, CREW_THREAD_ID, CREW_SIZE, CREW_ROLL = 0, 2, 4, 5

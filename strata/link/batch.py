@@ -30,10 +30,14 @@ class Span:
 
 @dataclass(frozen=True)
 class Batch:
-    """Spans of distinct slots, and their rows in the same order: float32, (sum of `num_rows`, row width)."""
+    """Spans of distinct slots, and their rows in the same order: float32, (sum of `num_rows`, input width).
+
+    Only a pipeline takes `table_rows`. It appends them to the rows of each stage that wants them.
+    """
 
     spans: tuple[Span, ...]
     rows: np.ndarray
+    table_rows: np.ndarray | None = None
 
     @property
     def num_returned(self) -> int:
@@ -42,7 +46,11 @@ class Batch:
 
 @dataclass(frozen=True)
 class StageInfo:
-    """A stage's model, its half-open layer range and its limits."""
+    """A stage's model, its half-open layer range and its limits.
+
+    It returns rows of `row_width` and takes rows of `input_width`: an embedding for layer 0, else a hidden row, and
+    after that `table_width` values of the model's n-gram table if one of its layers reads them.
+    """
 
     model_name: str
     architecture: str
@@ -55,6 +63,8 @@ class StageInfo:
     num_slots: int
     kv_type: str
     device: str
+    input_width: int
+    table_width: int = 0
 
 
 class Stage(Protocol):

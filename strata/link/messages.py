@@ -54,7 +54,7 @@ def decode_hello(message: _Envelope) -> StageInfo:
 def encode_batch(batch: Batch, info: StageInfo) -> Iterator[bytes]:
     """Check the batch against the worker's limits at once, and read its rows only as the messages are taken."""
     _check_limits(batch.spans, info)
-    shape = (sum(span.num_rows for span in batch.spans), info.row_width)
+    shape = (sum(span.num_rows for span in batch.spans), info.input_width)
     if batch.rows.shape != shape:
         raise StrataError(f"the batch's spans need rows of shape {shape}, and its rows have {batch.rows.shape}.")
     spans = [pb.Span(**vars(span)) for span in batch.spans]
@@ -68,7 +68,7 @@ def decode_batch(request: pb.Request, following: Iterator[bytes], info: StageInf
         raise StrataError(f"a batch has {len(request.batch.spans)} spans, and the worker {info.num_slots} slots.")
     spans = tuple(Span(*(getattr(span, name) for name in _SPAN_FIELDS)) for span in request.batch.spans)
     _check_limits(spans, info)
-    return Batch(spans, _read_rows(request, following, sum(span.num_rows for span in spans), info.row_width))
+    return Batch(spans, _read_rows(request, following, sum(span.num_rows for span in spans), info.input_width))
 
 
 def encode_result(rows: np.ndarray, compute_s: float) -> Iterator[bytes]:

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17strata/link/stage.proto\x12\x0bstrata.link\"\x92\x01\n\x07Request\x12#\n\x05hello\x18\x01 \x01(\x0b\x32\x12.strata.link.HelloH\x00\x12#\n\x05\x62\x61tch\x18\x02 \x01(\x0b\x32\x12.strata.link.BatchH\x00\x12\'\n\x07inspect\x18\x04 \x01(\x0b\x32\x14.strata.link.InspectH\x00\x12\x0c\n\x04rows\x18\x03 \x01(\x0c\x42\x06\n\x04kind\"\xde\x01\n\x05Reply\x12#\n\x05hello\x18\x01 \x01(\x0b\x32\x12.strata.link.HelloH\x00\x12%\n\x06result\x18\x02 \x01(\x0b\x32\x13.strata.link.ResultH\x00\x12\'\n\x07refusal\x18\x04 \x01(\x0b\x32\x14.strata.link.RefusalH\x00\x12!\n\x04wait\x18\x05 \x01(\x0b\x32\x11.strata.link.WaitH\x00\x12\'\n\x07\x64igests\x18\x06 \x01(\x0b\x32\x14.strata.link.DigestsH\x00\x12\x0c\n\x04rows\x18\x03 \x01(\x0c\x42\x06\n\x04kind\"H\n\x05Hello\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12%\n\x05stage\x18\x02 \x01(\x0b\x32\x16.strata.link.StageInfo\"\xdc\x01\n\tStageInfo\x12\x12\n\nmodel_name\x18\x01 \x01(\t\x12\x14\n\x0c\x61rchitecture\x18\x02 \x01(\t\x12\x19\n\x11model_fingerprint\x18\x03 \x01(\t\x12\x12\n\nnum_layers\x18\x04 \x01(\r\x12\x11\n\trow_width\x18\x05 \x01(\r\x12\r\n\x05\x62\x65gin\x18\x06 \x01(\r\x12\x0b\n\x03\x65nd\x18\x07 \x01(\r\x12\x13\n\x0bmax_context\x18\x08 \x01(\x04\x12\x11\n\tnum_slots\x18\t \x01(\x04\x12\x0f\n\x07kv_type\x18\n \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x0b \x01(\t\")\n\x05\x42\x61tch\x12 \n\x05spans\x18\x01 \x03(\x0b\x32\x11.strata.link.Span\"\x9d\x01\n\x04Span\x12\x0c\n\x04slot\x18\x01 \x01(\r\x12\x10\n\x08position\x18\x02 \x01(\r\x12\x10\n\x08num_rows\x18\x03 \x01(\r\x12\x13\n\x0bnum_certain\x18\x04 \x01(\r\x12\x14\n\x0cnum_returned\x18\x05 \x01(\r\x12\x14\n\x0cnum_accepted\x18\x06 \x01(\r\x12\x13\n\x0bnum_dropped\x18\x07 \x01(\r\x12\r\n\x05reset\x18\x08 \x01(\x08\"\x1b\n\x06Result\x12\x11\n\tcompute_s\x18\x01 \x01(\x01\"\x17\n\x07Inspect\x12\x0c\n\x04slot\x18\x01 \x01(\r\"\x19\n\x07\x44igests\x12\x0e\n\x06layers\x18\x01 \x03(\x0c\"\x19\n\x07Refusal\x12\x0e\n\x06reason\x18\x01 \x01(\t\"\x16\n\x04Wait\x12\x0e\n\x06reason\x18\x01 \x01(\t2>\n\x06Worker\x12\x34\n\x04Link\x12\x14.strata.link.Request\x1a\x12.strata.link.Reply(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17strata/link/stage.proto\x12\x0bstrata.link\"\x92\x01\n\x07Request\x12#\n\x05hello\x18\x01 \x01(\x0b\x32\x12.strata.link.HelloH\x00\x12#\n\x05\x62\x61tch\x18\x02 \x01(\x0b\x32\x12.strata.link.BatchH\x00\x12\'\n\x07inspect\x18\x04 \x01(\x0b\x32\x14.strata.link.InspectH\x00\x12\x0c\n\x04rows\x18\x03 \x01(\x0c\x42\x06\n\x04kind\"\xde\x01\n\x05Reply\x12#\n\x05hello\x18\x01 \x01(\x0b\x32\x12.strata.link.HelloH\x00\x12%\n\x06result\x18\x02 \x01(\x0b\x32\x13.strata.link.ResultH\x00\x12\'\n\x07refusal\x18\x04 \x01(\x0b\x32\x14.strata.link.RefusalH\x00\x12!\n\x04wait\x18\x05 \x01(\x0b\x32\x11.strata.link.WaitH\x00\x12\'\n\x07\x64igests\x18\x06 \x01(\x0b\x32\x14.strata.link.DigestsH\x00\x12\x0c\n\x04rows\x18\x03 \x01(\x0c\x42\x06\n\x04kind\"H\n\x05Hello\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12%\n\x05stage\x18\x02 \x01(\x0b\x32\x16.strata.link.StageInfo\"\x86\x02\n\tStageInfo\x12\x12\n\nmodel_name\x18\x01 \x01(\t\x12\x14\n\x0c\x61rchitecture\x18\x02 \x01(\t\x12\x19\n\x11model_fingerprint\x18\x03 \x01(\t\x12\x12\n\nnum_layers\x18\x04 \x01(\r\x12\x11\n\trow_width\x18\x05 \x01(\r\x12\r\n\x05\x62\x65gin\x18\x06 \x01(\r\x12\x0b\n\x03\x65nd\x18\x07 \x01(\r\x12\x13\n\x0bmax_context\x18\x08 \x01(\x04\x12\x11\n\tnum_slots\x18\t \x01(\x04\x12\x0f\n\x07kv_type\x18\n \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x0b \x01(\t\x12\x13\n\x0binput_width\x18\x0c \x01(\r\x12\x13\n\x0btable_width\x18\r \x01(\r\")\n\x05\x42\x61tch\x12 \n\x05spans\x18\x01 \x03(\x0b\x32\x11.strata.link.Span\"\x9d\x01\n\x04Span\x12\x0c\n\x04slot\x18\x01 \x01(\r\x12\x10\n\x08position\x18\x02 \x01(\r\x12\x10\n\x08num_rows\x18\x03 \x01(\r\x12\x13\n\x0bnum_certain\x18\x04 \x01(\r\x12\x14\n\x0cnum_returned\x18\x05 \x01(\r\x12\x14\n\x0cnum_accepted\x18\x06 \x01(\r\x12\x13\n\x0bnum_dropped\x18\x07 \x01(\r\x12\r\n\x05reset\x18\x08 \x01(\x08\"\x1b\n\x06Result\x12\x11\n\tcompute_s\x18\x01 \x01(\x01\"\x17\n\x07Inspect\x12\x0c\n\x04slot\x18\x01 \x01(\r\"\x19\n\x07\x44igests\x12\x0e\n\x06layers\x18\x01 \x03(\x0c\"\x19\n\x07Refusal\x12\x0e\n\x06reason\x18\x01 \x01(\t\"\x16\n\x04Wait\x12\x0e\n\x06reason\x18\x01 \x01(\t2>\n\x06Worker\x12\x34\n\x04Link\x12\x14.strata.link.Request\x1a\x12.strata.link.Reply(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,21 +38,21 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_HELLO']._serialized_start=414
   _globals['_HELLO']._serialized_end=486
   _globals['_STAGEINFO']._serialized_start=489
-  _globals['_STAGEINFO']._serialized_end=709
-  _globals['_BATCH']._serialized_start=711
-  _globals['_BATCH']._serialized_end=752
-  _globals['_SPAN']._serialized_start=755
-  _globals['_SPAN']._serialized_end=912
-  _globals['_RESULT']._serialized_start=914
-  _globals['_RESULT']._serialized_end=941
-  _globals['_INSPECT']._serialized_start=943
-  _globals['_INSPECT']._serialized_end=966
-  _globals['_DIGESTS']._serialized_start=968
-  _globals['_DIGESTS']._serialized_end=993
-  _globals['_REFUSAL']._serialized_start=995
-  _globals['_REFUSAL']._serialized_end=1020
-  _globals['_WAIT']._serialized_start=1022
-  _globals['_WAIT']._serialized_end=1044
-  _globals['_WORKER']._serialized_start=1046
-  _globals['_WORKER']._serialized_end=1108
+  _globals['_STAGEINFO']._serialized_end=751
+  _globals['_BATCH']._serialized_start=753
+  _globals['_BATCH']._serialized_end=794
+  _globals['_SPAN']._serialized_start=797
+  _globals['_SPAN']._serialized_end=954
+  _globals['_RESULT']._serialized_start=956
+  _globals['_RESULT']._serialized_end=983
+  _globals['_INSPECT']._serialized_start=985
+  _globals['_INSPECT']._serialized_end=1008
+  _globals['_DIGESTS']._serialized_start=1010
+  _globals['_DIGESTS']._serialized_end=1035
+  _globals['_REFUSAL']._serialized_start=1037
+  _globals['_REFUSAL']._serialized_end=1062
+  _globals['_WAIT']._serialized_start=1064
+  _globals['_WAIT']._serialized_end=1086
+  _globals['_WORKER']._serialized_start=1088
+  _globals['_WORKER']._serialized_end=1150
 # @@protoc_insertion_point(module_scope)

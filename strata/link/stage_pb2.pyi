@@ -42,7 +42,7 @@ class Hello(_message.Message):
     def __init__(self, protocol_version: _Optional[int] = ..., stage: _Optional[_Union[StageInfo, _Mapping]] = ...) -> None: ...
 
 class StageInfo(_message.Message):
-    __slots__ = ("model_name", "architecture", "model_fingerprint", "num_layers", "row_width", "begin", "end", "max_context", "num_slots", "kv_type", "device")
+    __slots__ = ("model_name", "architecture", "model_fingerprint", "num_layers", "row_width", "begin", "end", "max_context", "num_slots", "kv_type", "device", "input_width", "table_width")
     MODEL_NAME_FIELD_NUMBER: _ClassVar[int]
     ARCHITECTURE_FIELD_NUMBER: _ClassVar[int]
     MODEL_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
@@ -54,6 +54,8 @@ class StageInfo(_message.Message):
     NUM_SLOTS_FIELD_NUMBER: _ClassVar[int]
     KV_TYPE_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
+    INPUT_WIDTH_FIELD_NUMBER: _ClassVar[int]
+    TABLE_WIDTH_FIELD_NUMBER: _ClassVar[int]
     model_name: str
     architecture: str
     model_fingerprint: str
@@ -65,7 +67,9 @@ class StageInfo(_message.Message):
     num_slots: int
     kv_type: str
     device: str
-    def __init__(self, model_name: _Optional[str] = ..., architecture: _Optional[str] = ..., model_fingerprint: _Optional[str] = ..., num_layers: _Optional[int] = ..., row_width: _Optional[int] = ..., begin: _Optional[int] = ..., end: _Optional[int] = ..., max_context: _Optional[int] = ..., num_slots: _Optional[int] = ..., kv_type: _Optional[str] = ..., device: _Optional[str] = ...) -> None: ...
+    input_width: int
+    table_width: int
+    def __init__(self, model_name: _Optional[str] = ..., architecture: _Optional[str] = ..., model_fingerprint: _Optional[str] = ..., num_layers: _Optional[int] = ..., row_width: _Optional[int] = ..., begin: _Optional[int] = ..., end: _Optional[int] = ..., max_context: _Optional[int] = ..., num_slots: _Optional[int] = ..., kv_type: _Optional[str] = ..., device: _Optional[str] = ..., input_width: _Optional[int] = ..., table_width: _Optional[int] = ...) -> None: ...
 
 class Batch(_message.Message):
     __slots__ = ("spans",)

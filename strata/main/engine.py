@@ -107,4 +107,5 @@ class Engine:
         return spans
 
     def _batch(self, tokens: Sequence[int], span: Span) -> Batch:
-        return Batch((span,), embed(self.model, tokens[span.position : span.position + span.num_rows]))
+        start, stop, table = span.position, span.position + span.num_rows, self.model.table
+        return Batch((span,), embed(self.model, tokens[start:stop]), table.rows(tokens, start, stop) if table else None)

@@ -1,7 +1,6 @@
 """The two ends of the model that the main process holds: tokens to rows, and rows to logits."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -11,7 +10,7 @@ from strata.device.replay import Plans
 from strata.device.target import Target
 from strata.kernels.sizes import LANES, SHORTLIST_CLASSES, SHORTLIST_FIELDS
 from strata.model.architectures import Model
-from strata.model.tensor_types import decode_rows
+from strata.model.tensor_types import decode_picked_rows
 from strata.model.workspace import Workspace
 
 _MAX_ROWS = 32
@@ -19,10 +18,7 @@ _MAX_ROWS = 32
 
 def embed(model: Model, tokens: Sequence[int]) -> np.ndarray:
     """The tokens' rows, read from the mapped table: float32, (len(tokens), width)."""
-    table = model.embedding
-    stored = np.concatenate([table.read_rows(token, token + 1) for token in tokens])
-    picked = replace(table, shape=(len(tokens), table.shape[-1]), read_rows=lambda start, stop: stored[start:stop])
-    return decode_rows(picked, 0, len(tokens))
+    return decode_picked_rows(model.embedding, tokens)
 
 
 class HeadLayout:
@@ -30,7 +26,7 @@ class HeadLayout:
 
     def __init__(self, model: Model, target: Target) -> None:
         block = model.head(target)
-        self.work = Workspace(target, model.geometry.width, _MAX_ROWS)
+        self.work = Workspace(target, model.geometry.row_width, _MAX_ROWS)
         self.logits, self.stride = self.work.products(block.projection, _MAX_ROWS), block.projection.num_outputs
         self.shortlist = Buffer(4 * SHORTLIST_FIELDS * SHORTLIST_CLASSES)
         self.launches = {width: list(block.launches(self.work, width)) for width in (1, _MAX_ROWS)}

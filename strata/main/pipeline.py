@@ -9,15 +9,18 @@ from typing import Protocol, runtime_checkable
 
 import numpy as np
 
-from strata.link.batch import Batch, Span, Stage
+from strata.link.batch import Batch, Stage, StageInfo
 
-# One thread's share of the work on a batch: from the caller's spans and the rows so far, to the next rows.
-_Step = Callable[[tuple[Span, ...], np.ndarray], np.ndarray]
+# One thread's share of the work on a batch: from the caller's batch and the rows so far, to the next rows.
+_Step = Callable[[Batch, np.ndarray], np.ndarray]
 
 
 @runtime_checkable
 class _LinkedStage(Protocol):
     """A stage that can be sent the next batch while it computes, and be closed while a thread waits on it."""
+
+    @property
+    def info(self) -> StageInfo: ...
 
     def send(self, batch: Batch) -> None: ...
 
@@ -51,7 +54,7 @@ class Pipeline:
         self._settle()
         rows = batch.rows
         for step in self._steps:
-            rows = step(batch.spans, rows)
+            rows = step(batch, rows)
         return rows
 
     def stream(self, batches: Iterable[Batch]) -> Iterator[np.ndarray]:
@@ -87,7 +90,7 @@ class Pipeline:
         rows: Future[np.ndarray] = Future()
         rows.set_result(batch.rows)
         for step, thread in zip(self._steps, self._threads, strict=True):
-            self._newest = rows = thread.submit(_follow, step, batch.spans, rows)
+            self._newest = rows = thread.submit(_follow, step, batch, rows)
         return rows
 
     def _settle(self) -> None:
@@ -97,23 +100,26 @@ class Pipeline:
             self._newest = None
 
 
-def _follow(step: _Step, spans: tuple[Span, ...], rows: Future[np.ndarray]) -> np.ndarray:
-    return step(spans, rows.result())
+def _follow(step: _Step, batch: Batch, rows: Future[np.ndarray]) -> np.ndarray:
+    return step(batch, rows.result())
 
 
-def _run(stage: Stage, is_last: bool, spans: tuple[Span, ...], rows: np.ndarray) -> np.ndarray:
-    return stage.run(_stage_batch(is_last, spans, rows))
+def _run(stage: Stage, is_last: bool, batch: Batch, rows: np.ndarray) -> np.ndarray:
+    return stage.run(_stage_batch(stage.info, is_last, batch, rows))
 
 
-def _send(stage: _LinkedStage, is_last: bool, spans: tuple[Span, ...], rows: np.ndarray) -> np.ndarray:
-    stage.send(_stage_batch(is_last, spans, rows))
+def _send(stage: _LinkedStage, is_last: bool, batch: Batch, rows: np.ndarray) -> np.ndarray:
+    stage.send(_stage_batch(stage.info, is_last, batch, rows))
     return rows
 
 
-def _receive(stage: _LinkedStage, spans: tuple[Span, ...], rows: np.ndarray) -> np.ndarray:
+def _receive(stage: _LinkedStage, batch: Batch, rows: np.ndarray) -> np.ndarray:
     return stage.receive()
 
 
-def _stage_batch(is_last: bool, spans: tuple[Span, ...], rows: np.ndarray) -> Batch:
+def _stage_batch(info: StageInfo, is_last: bool, batch: Batch, rows: np.ndarray) -> Batch:
     """The next stage needs every row, so only the last may hold some back."""
-    return Batch(spans if is_last else tuple(replace(span, num_returned=span.num_rows) for span in spans), rows)
+    spans = batch.spans if is_last else tuple(replace(span, num_returned=span.num_rows) for span in batch.spans)
+    if info.table_width and batch.table_rows is not None:
+        rows = np.hstack([rows, batch.table_rows])
+    return Batch(spans, rows)

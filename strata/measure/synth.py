@@ -2,19 +2,19 @@
 
 import dataclasses
 import itertools
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import gguf
 import numpy as np
 
 from strata.errors import StrataError
+from strata.measure import synth_llama, synth_qwen4exp
 from strata.measure.atomic_file import replacing
 from strata.measure.random_weights import RANDOM_TYPES, random_tensor
+from strata.measure.recipe import Recipe
 from strata.measure.synth_vocabulary import MIN_VOCAB_SIZE, tokenizer_metadata
 from strata.model.file import ModelFile, Tensor
 from strata.model.tensor_types import TENSOR_TYPES
@@ -22,25 +22,6 @@ from strata.progress import progress_bar
 
 SYNTH_PREFIX = "synth:"
 MIXED = "mixed"
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """All that decides a synthetic model's bytes. `head_size` 0 stands for width / heads."""
-
-    width: int
-    heads: int
-    kv_heads: int
-    ffn: int
-    layers: int
-    vocab: int
-    context: int
-    type: str
-    head_size: int = 0
-    tied: bool = False
-    seed: int = 0
-    rope_base: float = 10000.0
-    architecture: str = "llama"
 
 
 PRESETS = {
@@ -53,6 +34,14 @@ PRESETS = {
     "llama-8b": Recipe(
         width=4096, heads=32, kv_heads=8, ffn=14336, layers=32, vocab=128256, context=8192, type="Q4_K",
         rope_base=5e5,
+    ),
+    "flash-next": Recipe(
+        width=2560, heads=24, kv_heads=2, head_size=256, ffn=640, layers=48, vocab=248320, context=262144,
+        type="IQ3_XXS-MIX", rope_base=1e7, architecture="qwen4exp", experts=512, table_rows=320001536,
+    ),
+    "flash-tiny": Recipe(
+        width=256, heads=4, kv_heads=2, head_size=64, ffn=64, layers=4, vocab=512, context=8192,
+        type="Q8_0", rope_base=1e7, architecture="qwen4exp", experts=24, table_rows=4096,
     ),
 }  # fmt: skip
 
@@ -68,57 +57,17 @@ _LIMITS = {
     "vocab": (MIN_VOCAB_SIZE, 2**20),
     "context": (1, 2**24),
     "tied": (0, 1),
+    "experts": (10, 2**12),
+    "table_rows": (16, 2**32),
 }
 
 
-class _Weight(NamedTuple):
-    """A tensor to be drawn. A vector is stored as F32, and a matrix in the recipe's type."""
-
-    name: str
-    shape: tuple[int, ...]
-    std: float
-    mean: float = 0
-
-
-def _matrix(name: str, num_rows: int, row_length: int, gain: float = 1) -> _Weight:
-    """A matrix that multiplies the size of its input's entries by about `gain`."""
-    return _Weight(name, (num_rows, row_length), gain / math.sqrt(row_length))
-
-
-def _norm(name: str, width: int) -> _Weight:
-    return _Weight(name, (width,), std=0.1, mean=1)
-
-
-def _llama_weights(recipe: Recipe) -> Iterator[_Weight]:
-    """Each layer adds less than the embedding holds, so that rounding errors are not blown up with depth."""
-    width, logit_std = recipe.width, 1.5
-    query_width, kv_width = recipe.heads * recipe.head_size, recipe.kv_heads * recipe.head_size
-    yield _Weight("token_embd.weight", (recipe.vocab, width), std=1)
-    for layer in range(recipe.layers):
-        yield _norm(f"blk.{layer}.attn_norm.weight", width)
-        # Flatter scores would average a long context away.
-        yield _matrix(f"blk.{layer}.attn_q.weight", query_width, width, gain=2)
-        yield _matrix(f"blk.{layer}.attn_k.weight", kv_width, width)
-        yield _matrix(f"blk.{layer}.attn_v.weight", kv_width, width)
-        yield _matrix(f"blk.{layer}.attn_output.weight", width, query_width, gain=0.25)
-        yield _norm(f"blk.{layer}.ffn_norm.weight", width)
-        yield _matrix(f"blk.{layer}.ffn_gate.weight", recipe.ffn, width)
-        yield _matrix(f"blk.{layer}.ffn_up.weight", recipe.ffn, width)
-        yield _matrix(f"blk.{layer}.ffn_down.weight", width, recipe.ffn, gain=0.25)
-    if recipe.tied:
-        # Weights of both signs, or the head would find the input's own embedding and always repeat it.
-        yield _Weight("output_norm.weight", (width,), std=logit_std / math.sqrt(width))
-    else:
-        yield _norm("output_norm.weight", width)
-        yield _matrix("output.weight", recipe.vocab, width, gain=logit_std)
-
-
-_ARCHITECTURES: dict[str, Callable[[Recipe], Iterator[_Weight]]] = {"llama": _llama_weights}
+_ARCHITECTURES = {"llama": synth_llama, "qwen4exp": synth_qwen4exp}
 
 
 def _parse_override(key: str, text: str) -> int | str:
     if key == "type":
-        for name in (*RANDOM_TYPES, MIXED):
+        for name in (*RANDOM_TYPES, MIXED, *synth_qwen4exp.MIXES):
             if name.lower() == text.lower():
                 return name
         raise StrataError(f"a synthetic model cannot have type={text}; use one of {', '.join(RANDOM_TYPES)}, {MIXED}")
@@ -143,6 +92,10 @@ def _parse_spec(spec: str) -> Recipe:
             raise StrataError(f"{spec} sets {key} twice; keep one")
         overrides[key] = _parse_override(key, text)
     recipe = dataclasses.replace(PRESETS[name], **overrides)
+    if recipe.architecture == "llama" and (recipe.experts or recipe.table_rows or recipe.type in synth_qwen4exp.MIXES):
+        raise StrataError(f"{name} has no experts, no table and no published mix of types; use flash-next for those")
+    if recipe.architecture == "qwen4exp" and (recipe.width % 256 or recipe.tied):
+        raise StrataError(f"{name} needs a width that is a multiple of 256, and tied=0; change {spec}")
     if recipe.heads % recipe.kv_heads:
         raise StrataError(
             f"in {spec}, heads={recipe.heads} is not a multiple of kv_heads={recipe.kv_heads}; change one"
@@ -162,8 +115,6 @@ def _metadata(recipe: Recipe, name: str) -> dict[str, Any]:
         "block_count": recipe.layers,
         "context_length": recipe.context,
         "embedding_length": recipe.width,
-        "feed_forward_length": recipe.ffn,
-        "vocab_size": recipe.vocab,
         "attention.head_count": recipe.heads,
         "attention.head_count_kv": recipe.kv_heads,
         "attention.key_length": recipe.head_size,
@@ -172,6 +123,7 @@ def _metadata(recipe: Recipe, name: str) -> dict[str, Any]:
         "attention.layer_norm_rms_epsilon": float(np.float32(1e-5)),
         "rope.dimension_count": recipe.head_size,
         "rope.freq_base": recipe.rope_base,
+        **_ARCHITECTURES[recipe.architecture].settings(recipe),
     }
     return {
         "general.architecture": recipe.architecture,
@@ -184,9 +136,9 @@ def _metadata(recipe: Recipe, name: str) -> dict[str, Any]:
 
 def _tensors(recipe: Recipe) -> Iterator[Tensor]:
     rotation = itertools.cycle(RANDOM_TYPES)
-    for name, shape, std, mean in _ARCHITECTURES[recipe.architecture](recipe):
-        if len(shape) == 1:
-            type_name = "F32"
+    for name, shape, std, mean, own_type in _ARCHITECTURES[recipe.architecture].weights(recipe):
+        if own_type:
+            type_name = own_type
         elif recipe.type == MIXED:
             type_name = next(each for each in rotation if shape[-1] % TENSOR_TYPES[each].block_values == 0)
         else:
@@ -209,7 +161,8 @@ def _pieces(tensor: Tensor) -> Iterator[np.ndarray]:
 
 def _add_metadata(writer: gguf.GGUFWriter, key: str, value: Any) -> None:
     if isinstance(value, np.ndarray):
-        writer.add_array(key, value.tolist())
+        element = gguf.GGUFValueType.UINT64 if value.dtype == np.uint64 else None
+        writer.add_key_value(key, value.tolist(), gguf.GGUFValueType.ARRAY, element)
     elif type(value) is int:
         # The package would choose a signed type, which llama.cpp refuses for a count.
         writer.add_uint32(key, value)

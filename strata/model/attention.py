@@ -3,57 +3,38 @@
 import hashlib
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from strata.device.device import Device
 from strata.device.plan import Buffer, Kernel, Launch
 from strata.device.target import Target
+from strata.errors import StrataError
 from strata.kernels.sizes import LANES, PAGE, RECORD_HEAD, STRANDS
-from strata.model.blocks import NormedProjection
+from strata.model.blocks import Front
 from strata.model.geometry import Geometry
-from strata.model.layout import interleaved_run_bytes, rounded_up
+from strata.model.indexer import Indexer
+from strata.model.layout import deinterleaved, rounded_up
+from strata.model.pages import KV_BYTES, Pages
 from strata.model.projection import MAX_WINDOW, Projection
+from strata.model.rotation import Rotation
 from strata.model.workspace import Workspace
 
-KV_BYTES = {"f32": 4, "fp16": 2}
-
-
-class Pages:
-    """How K/V is stored, and the table from a slot's positions to pages that all of a stage's layers share."""
-
-    def __init__(self, kv_type: str, num_slots: int, max_context: int) -> None:
-        self.kv_type, self.num_slots = kv_type, num_slots
-        self.pages_per_slot = -(-max_context // PAGE)
-        self.num_pages = num_slots * self.pages_per_slot
-        self.table = Buffer(4 * self.num_pages)
+# Sparse attention finds a key by a 32-bit index.
+_MAX_SPARSE_VALUES = 2**31
+# Blocks of one position, and no limit on their number.
+_DENSE = 1, 2**30
 
 
 def padded_head_size(geometry: Geometry) -> int:
     return rounded_up(geometry.head_size, LANES)
 
 
-@dataclass(frozen=True)
-class Rotation:
-    """For each value of a head, its angle for each position in 2**-32 of a turn: a whole part and a fraction."""
-
-    turns: Buffer
-    fractions: Buffer
-
-    @classmethod
-    def of(cls, geometry: Geometry, divisors: np.ndarray | float = 1.0) -> "Rotation":
-        radians = np.array([geometry.rope_base ** (-j / geometry.rope_size) for j in range(0, geometry.rope_size, 2)])
-        angles = np.zeros(padded_head_size(geometry))
-        angles[: geometry.rope_size] = np.repeat(radians / divisors / math.tau % 1 * 2**32, 2)
-        return cls(Buffer.holding(angles.astype(np.uint32)), Buffer.holding((angles % 1).astype(np.float32)))
-
-
 class Attention:
-    """hidden += output @ attention(q, k, v), where `qkv` of the hidden row is [q ; k ; v], with padded heads.
+    """result = output @ attention(q, k, v), where `qkv` of the hidden row is [q ; k ; v], with padded heads.
 
-    With `gains`, (2, padded head size), queries and keys pass through an RMS norm. If `qkv` has a fourth tensor, the
-    sigmoid of its product gates the heads.
+    With `gains`, (2, padded head size), queries and keys pass through an RMS norm. If `gated`, `qkv` goes on with a
+    gate for each value of the heads. With an `indexer`, its last two tensors are that one's queries and key.
     """
 
     def __init__(
@@ -61,13 +42,22 @@ class Attention:
         geometry: Geometry,
         pages: Pages,
         rotation: Rotation,
-        qkv: NormedProjection,
+        qkv: Front,
         output: Projection,
         gains: np.ndarray | None = None,
+        gated: bool = False,
+        indexer: Indexer | None = None,
     ) -> None:
         self._geometry, self._pages, self._rotation, self._qkv, self._output = geometry, pages, rotation, qkv, output
         self._gains = None if gains is None else Buffer.holding(gains)
-        cell_bytes = geometry.num_kv_heads * padded_head_size(geometry) * KV_BYTES[pages.kv_type]
+        self._gated, self._indexer = gated, indexer
+        cell_values = geometry.num_kv_heads * padded_head_size(geometry)
+        if indexer and pages.num_pages * PAGE * cell_values > _MAX_SPARSE_VALUES:
+            raise StrataError(
+                f"A stage can hold {_MAX_SPARSE_VALUES // cell_values:,} positions of this model in all. "
+                "Lower --batch or --max-context."
+            )
+        cell_bytes = cell_values * KV_BYTES[pages.kv_type]
         self.keys, self.values = (Buffer(pages.num_pages * PAGE * cell_bytes) for _ in range(2))
 
     def launches(self, work: Workspace, width: int) -> Iterator[Launch]:
@@ -85,41 +75,59 @@ class Attention:
             *(math.log2(math.e) / math.sqrt(g.head_size), self._gains or work.rows, g.head_size, g.epsilon),
         )
 
+        chosen, limits = work.rows, _DENSE
+        if indexer := self._indexer:
+            yield from indexer.launches(work, width, qkv.at(4 * self._qkv.projection.start_of(-2)), stride)
+            chosen, limits = indexer.chosen(work, width), (indexer.sizes.block_size, indexer.sizes.budget)
+
         # A window has too few rows to fill a device, so its strands go to different teams.
         num_records = STRANDS if width <= MAX_WINDOW else 1
         records = work.scratch("records", 4 * width * num_records * g.num_heads * (RECORD_HEAD + head_size))
         heads, vectors = _register_tile(work.target, width, g.num_heads // g.num_kv_heads, head_size // LANES)
         yield work.independent(
             Kernel.of(
-                "attention.attend", kv_type=pages.kv_type, head_size=head_size, heads=heads, vectors_at_once=vectors
+                "attention.attend",
+                kv_type=pages.kv_type,
+                head_size=head_size,
+                heads=heads,
+                vectors_at_once=vectors,
+                sparse=bool(indexer),
             ),
             g.num_heads // heads * width * num_records,
-            *(work.rows, qkv, *cache, records, *sizes, width, num_records),
+            *(work.rows, qkv, *cache, records, *sizes, width, num_records, chosen, *limits),
         )
 
-        gate_start = (g.num_heads + 2 * g.num_kv_heads) * head_size
-        is_gated, is_whole = stride > gate_start, head_size == g.head_size
-        gates = qkv.at(4 * gate_start * is_gated)
+        gates, is_whole = qkv.at(4 * self._qkv.projection.start_of(3 if self._gated else 0)), head_size == g.head_size
         for encoding, out, panel in work.inputs(width, self._output):
             yield work.stepped(
-                Kernel.of("attention.merge", encoding=encoding, whole_vectors=is_whole, gated=is_gated),
+                Kernel.of("attention.merge", encoding=encoding, whole_vectors=is_whole, gated=self._gated),
                 *(width, self._output.row_length),
-                *(work.rows, records, gates, out, stride, num_records, g.num_heads, g.head_size, work.step, panel),
+                *(
+                    work.rows,
+                    records,
+                    gates,
+                    out,
+                    stride,
+                    num_records,
+                    g.num_heads,
+                    g.head_size,
+                    *limits,
+                    work.step,
+                    panel,
+                ),
             )
-        yield from work.multiply(self._output, width, work.hidden)
+        yield from work.multiply(self._output, width, self._qkv.result(work, width))
 
     def digest(self, device: Device, slot: int, pages: Sequence[int], length: int) -> bytes:
         """The SHA-256 of the keys and values of the first `length` positions in `pages`, whatever their layout."""
         num_heads, head_size = self._geometry.num_kv_heads, padded_head_size(self._geometry)
         cell = np.dtype(f"<u{KV_BYTES[self._pages.kv_type]}")
-        run = interleaved_run_bytes(device.target, cell.itemsize) // cell.itemsize
-        digest = hashlib.sha256()
+        digest = hashlib.sha256(self._indexer.state(device, slot, length) if self._indexer else b"")
         for start, page in zip(range(0, length, PAGE), pages, strict=False):
-            keys = np.empty((num_heads, PAGE // LANES, head_size // run, LANES, run), cell)
-            values = np.empty((num_heads, PAGE, head_size), cell)
+            keys, values = np.empty((2, num_heads, PAGE, head_size), cell)
             device.read(self.keys.at(page * keys.nbytes), keys)
             device.read(self.values.at(page * values.nbytes), values)
-            cells = np.stack([keys.swapaxes(2, 3).reshape(values.shape), values])
+            cells = np.stack([deinterleaved(keys, device.target), values])
             digest.update(cells.transpose(2, 0, 1, 3)[: length - start].tobytes())
         return digest.digest()
 

@@ -2,47 +2,53 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
 from strata.device.plan import Buffer, Kernel, Launch, Place
-from strata.kernels.sizes import BLOCK, MAX_TEAMS
+from strata.kernels.sizes import BLOCK
 from strata.model.projection import Projection
 from strata.model.workspace import Workspace
 
 
+class Front(Protocol):
+    """How a block reads the hidden rows into its first `projection`, and where it leaves its own result."""
+
+    projection: Projection
+
+    def launches(self, work: Workspace, width: int, *others: Projection) -> Iterator[Launch]:
+        """Fill `work.products(projection, width)`, and leave the same input ready for the `others`."""
+
+    def result(self, work: Workspace, width: int) -> Place: ...
+
+
 class NormedProjection:
-    """products = projection @ rms(hidden; gain)"""
+    """products = projection @ rms(hidden; gain), for a block whose result is added to the hidden row."""
 
     def __init__(self, gain: np.ndarray, epsilon: float, projection: Projection) -> None:
         self.projection, self._epsilon = projection, epsilon
         self._gain = Buffer.holding(np.pad(gain, (0, -len(gain) % BLOCK)))
 
     def launches(self, work: Workspace, width: int, *others: Projection) -> Iterator[Launch]:
-        """The normed rows are also left as the input of the `others`."""
-        num_teams = MAX_TEAMS if work.target.is_gpu else 1
         for encoding, out, panel in work.inputs(width, self.projection, *others):
             arguments = work.rows, work.hidden, self._gain, out, work.row_width, self._epsilon, panel
-            yield Launch(Kernel.of("activations.norm", encoding=encoding), width, num_teams, arguments)
+            yield work.grouped(Kernel.of("activations.norm", encoding=encoding), width, *arguments)
         yield from work.multiply(self.projection, width, work.products(self.projection, width))
 
-
-def swiglu(work: Workspace, rows: Buffer, width: int, x: Place, x_stride: int, down: Projection) -> Iterator[Launch]:
-    """Make silu(gate) * up the input of `down`, for as many rows of `x` as `rows` counts."""
-    for encoding, out, panel in work.inputs(width, down):
-        arguments = rows, x, out, x_stride, -(-down.row_length // BLOCK), work.step, panel
-        yield work.stepped(Kernel.of("activations.swiglu", encoding=encoding), width, down.row_length, *arguments)
+    def result(self, work: Workspace, width: int) -> Place:
+        return work.hidden
 
 
 @dataclass(frozen=True)
 class FeedForward:
-    """hidden += down @ (silu(gate) * up), where [gate ; up] is `gate_up` of the hidden row."""
+    """result = down @ (silu(gate) * up), where [gate ; up] is `gate_up` of the hidden row."""
 
-    gate_up: NormedProjection
+    gate_up: Front
     down: Projection
 
     def launches(self, work: Workspace, width: int) -> Iterator[Launch]:
         gate_up = self.gate_up.projection
         yield from self.gate_up.launches(work, width)
-        yield from swiglu(work, work.rows, width, work.products(gate_up, width), gate_up.num_outputs, self.down)
-        yield from work.multiply(self.down, width, work.hidden)
+        yield from work.encode("swiglu", width, work.products(gate_up, width), gate_up.num_outputs, self.down)
+        yield from work.multiply(self.down, width, self.gate_up.result(work, width))

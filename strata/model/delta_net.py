@@ -9,7 +9,8 @@ import numpy as np
 from strata.device.device import Device
 from strata.device.plan import Buffer, Kernel, Launch
 from strata.kernels.sizes import LANES, MAX_UNCERTAIN_ROWS
-from strata.model.blocks import NormedProjection
+from strata.model.blocks import Front
+from strata.model.history import History
 from strata.model.layout import rounded_up
 from strata.model.projection import Projection
 from strata.model.workspace import Workspace
@@ -37,21 +38,25 @@ class DeltaSizes:
 
 @dataclass(frozen=True)
 class DeltaVectors:
-    """`taps` is (channels, taps). `rates` is (2, value heads): the decay's factor, then alpha's bias."""
+    """`taps` is (channels, taps). `rates` is (2, value heads): the decay's factor, then alpha's bias.
+
+    `gate`, "silu" or "sigmoid", is what z passes through.
+    """
 
     taps: np.ndarray
     rates: np.ndarray
     gain: np.ndarray
+    gate: str
 
 
 class DeltaNet:
-    """hidden += output @ delta_net(p, z, beta, alpha), where those four are `front` of the hidden row."""
+    """result = output @ delta_net(p, z, beta, alpha), where those four are `front` of the hidden row."""
 
     def __init__(
         self,
         sizes: DeltaSizes,
         vectors: DeltaVectors,
-        front: NormedProjection,
+        front: Front,
         output: Projection,
         epsilon: float,
         num_slots: int,
@@ -60,21 +65,21 @@ class DeltaNet:
         self._taps, self._gain = Buffer.holding(np.ascontiguousarray(vectors.taps.T)), Buffer.holding(vectors.gain)
         self._rates = Buffer.holding(np.pad(vectors.rates, ((0, 0), (0, -sizes.num_value_heads % LANES))))
         self._mixed_stride = sizes.num_channels + 2 * rounded_up(sizes.num_value_heads, LANES)
-        self._history_rows = MAX_UNCERTAIN_ROWS + sizes.num_taps - 1
+        self._gate = vectors.gate
         self._state = Buffer(4 * num_slots * sizes.num_values * sizes.head_size)
-        self._history = Buffer(4 * num_slots * self._history_rows * sizes.num_channels)
+        self._history = History(num_slots, sizes.num_taps - 1, sizes.num_channels)
         self._kept = Buffer(4 * num_slots * MAX_UNCERTAIN_ROWS * self._mixed_stride)
 
     def launches(self, work: Workspace, width: int) -> Iterator[Launch]:
         s, front = self._sizes, self._front.projection
         yield from self._front.launches(work, width)
-        projected, strides = work.products(front, width), (front.num_outputs, self._mixed_stride)
+        past = self._history.past(work, work.products(front, width), front.num_outputs)
         mixed = work.scratch("mixed", 4 * width * self._mixed_stride)
         heads = work.scratch("delta heads", 4 * width * s.num_values)
         yield work.independent(
             Kernel.of("delta_net.convolve", num_taps=s.num_taps),
             width * s.num_channels // s.head_size,
-            *(work.rows, projected, self._history, self._taps, self._rates, mixed, *strides),
+            *(*past, self._taps, self._rates, mixed, self._mixed_stride),
             *(s.num_key_heads, s.num_value_heads, s.head_size, front.start_of(2), front.start_of(3), self._epsilon),
         )
         yield work.independent(
@@ -85,19 +90,18 @@ class DeltaNet:
         )
         for encoding, out, panel in work.inputs(width, self._output):
             yield work.stepped(
-                Kernel.of("delta_net.finish", encoding=encoding, num_taps=s.num_taps),
-                *(width, s.num_values, work.rows, heads, projected, mixed, self._gain, self._history, self._kept, out),
-                *(*strides, s.num_channels, front.start_of(1), s.num_values, s.head_size, self._epsilon),
+                Kernel.of("delta_net.finish", encoding=encoding, gate=self._gate),
+                width,
+                s.num_values,
+                *(*past, heads, mixed, self._gain, self._kept, out),
+                *(self._mixed_stride, front.start_of(1), s.num_values, s.head_size, self._epsilon),
                 *(work.step, panel),
             )
-        yield from work.multiply(self._output, width, work.hidden)
+        yield from work.multiply(self._output, width, self._front.result(work, width))
 
     def digest(self, device: Device, slot: int, pages: Sequence[int], length: int) -> bytes:
         """The SHA-256 of the slot's state and of the rows that the convolution would next reach back to."""
         s = self._sizes
         state = np.empty(s.num_values * s.head_size if length else 0, np.float32)
-        history = np.empty((self._history_rows, s.num_channels), np.float32)
         device.read(self._state.at(slot * state.nbytes), state)
-        device.read(self._history.at(slot * history.nbytes), history)
-        recent = np.arange(max(length - s.num_taps + 1, 0), length) % self._history_rows
-        return hashlib.sha256(state.tobytes() + history[recent].tobytes()).digest()
+        return hashlib.sha256(state.tobytes() + self._history.recent(device, slot, length)).digest()

@@ -5,19 +5,19 @@ from dataclasses import dataclass
 
 from strata.device.plan import Kernel, Launch
 from strata.kernels.sizes import BLOCK, JOB_WORDS, LANES
-from strata.model.blocks import NormedProjection, swiglu
+from strata.model.blocks import Front
 from strata.model.projection import Jobs, Projection, job_size
 from strata.model.workspace import Workspace
 
 
 @dataclass(frozen=True)
 class Experts:
-    """hidden += the softmax-weighted sum of a row's `num_used` best experts, + sigmoid(gate) * the shared one.
+    """result = the softmax-weighted sum of a row's `num_used` best experts, + sigmoid(gate) * the shared one.
 
     `front` gives the router's logits. With a `shared_down`, it goes on: [logits ; gate ; shared gate ; shared up].
     """
 
-    front: NormedProjection
+    front: Front
     gate_up: Projection
     down: Projection
     shared_down: Projection | None
@@ -43,16 +43,17 @@ class Experts:
             work.products(self.down, count, "expert out"),
         )
         yield from work.multiply_routed(self.gate_up, jobs, inner, by_row=True)
-        yield from swiglu(work, jobs.table, count, inner, self.gate_up.num_outputs, self.down)
+        yield from work.encode("swiglu", count, inner, self.gate_up.num_outputs, self.down, rows=jobs.table)
         yield from work.multiply_routed(self.down, jobs, outputs, by_row=False)
 
         shared = gates = logits
         if self.shared_down:
             shared, gates = work.products(self.shared_down, width, "shared out"), logits.at(4 * front.start_of(1))
-            yield from swiglu(work, work.rows, width, logits.at(4 * front.start_of(2)), stride, self.shared_down)
+            yield from work.encode("swiglu", width, logits.at(4 * front.start_of(2)), stride, self.shared_down)
             yield from work.multiply(self.shared_down, width, shared)
+        result = self.front.result(work, width)
         yield work.stepped(
             Kernel.of("experts.combine", has_shared=self.shared_down is not None),
-            *(width, work.row_width, work.rows, outputs, scores, shared, gates, work.hidden),
-            *(stride, self.num_used, -(-work.row_width // BLOCK), work.step),
+            *(width, self.down.num_outputs, work.rows, outputs, scores, shared, gates, result),
+            *(stride, self.num_used, self.down.num_outputs // BLOCK, work.step, int(result == work.hidden)),
         )

@@ -16,7 +16,10 @@ MAX_HEAD_SIZE = 512
 
 @dataclass(frozen=True)
 class Geometry:
-    """`width` is that of a hidden row, and RoPE turns the first `rope_size` values of each head."""
+    """`width` is that of an embedding, and of each stream of a hidden row.
+
+    RoPE turns the first `rope_size` values of each head.
+    """
 
     architecture: str
     num_layers: int
@@ -29,6 +32,12 @@ class Geometry:
     epsilon: float
     vocab_size: int
     context_length: int
+    num_streams: int = 1
+
+    @property
+    def row_width(self) -> int:
+        """What one layer hands to the next."""
+        return self.num_streams * self.width
 
 
 def setting(model: ModelFile, key: str, default: Any = None) -> Any:
@@ -45,6 +54,14 @@ def positive(model: ModelFile, key: str, kind: type[int] | type[float] = int, de
         name = f"{model.metadata['general.architecture']}.{key}"
         raise unusable(model, f"{name} {found}, and must be one positive {kind.__name__}")
     return kind(value)
+
+
+def whole_numbers(model: ModelFile, key: str) -> list[int]:
+    """A list that may be absent, or a single number."""
+    values = np.ravel(setting(model, key, ()))
+    if values.size and (values.dtype.kind not in "iu" or values.min() < 0):
+        raise unusable(model, f"{model.metadata['general.architecture']}.{key} must hold whole numbers")
+    return values.tolist()
 
 
 def read_geometry(model: ModelFile) -> Geometry:
@@ -68,6 +85,7 @@ def read_geometry(model: ModelFile) -> Geometry:
         epsilon=number("attention.layer_norm_rms_epsilon", float),
         vocab_size=embedding.num_rows,
         context_length=number("context_length", int),
+        num_streams=number("hyper_connection.count") if architecture == "qwen4exp" else 1,
     )
     if geometry.num_layers < 1:
         raise unusable(model, "it holds draft layers only")

@@ -116,6 +116,12 @@ def interleaved_run_bytes(target: Target, element_bytes: int) -> int:
     return 16 if target.is_gpu else element_bytes
 
 
+def deinterleaved(tiles: np.ndarray, target: Target) -> np.ndarray:
+    """Rows that a kernel stored as tiles, in their plain order. The last axis is as long as a row."""
+    run = interleaved_run_bytes(target, tiles.itemsize) // tiles.itemsize
+    return tiles.reshape(-1, tiles.shape[-1] // run, LANES, run).swapaxes(1, 2).reshape(tiles.shape)
+
+
 def interleave(rows: np.ndarray, kind: TensorType, target: Target) -> np.ndarray:
     """Whole tiles of rows (uint8, as in the file) in the order that `strata.kernels.formats` describes."""
     is_float = kind.name in FLOAT_TYPES

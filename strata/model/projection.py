@@ -24,8 +24,8 @@ def panel_rows(target: Target, encoding: str, width: int) -> int:
     if target.is_gpu:
         return min(width, MAX_WINDOW)
     if encoding == "f32":
-        # Six columns of sums, a weight and an activation are what AVX2's registers hold.
-        return 6 if width > MAX_WINDOW else width
+        # Six columns of sums, a weight and an activation are what AVX2's registers hold. Few sizes mean few kernels.
+        return {1: 1, 2: 2, 3: 4, 4: 4, 7: 4, 8: 4}.get(width, 6)
     return min(width, _CPU_PANEL)
 
 
@@ -50,8 +50,9 @@ def activation_bytes(encoding: str, width: int, row_length: int) -> int:
 def job_size(target: Target, encodings: Iterable[str], width: int) -> int:
     """The most rows that pass through an expert together."""
     # The rows of a window seldom share an expert, and a GPU would compute all of a job's empty columns.
-    limit = 2 if target.is_gpu and width <= MAX_WINDOW else width
-    return min(limit, *(panel_rows(target, encoding, width) for encoding in encodings))
+    if target.is_gpu and width <= MAX_WINDOW:
+        return min(width, 2)
+    return min(panel_rows(target, encoding, width) for encoding in encodings)
 
 
 @dataclass(frozen=True)
@@ -144,6 +145,7 @@ class Projection:
             bias = None if unbiased else np.concatenate([part.pad(bias) for part, bias in stacked if bias is not None])
             self.matrices.append(Matrix(target, [part for part, _ in stacked], bias))
         self.row_length = parts[0].tensor.shape[-1]
+        self.padded_row_length = rounded_up(self.row_length, BLOCK)
         *self._starts, self.num_outputs = accumulate((part.num_rows for part in parts), initial=0)
         self.encodings = sorted({matrix.encoding for matrix in self.matrices})
 

@@ -1,5 +1,8 @@
 """The ggml storage types, and their decoding on the host."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 import gguf
 import numpy as np
 
@@ -29,6 +32,13 @@ def decode_rows(tensor: Tensor, start: int, stop: int) -> np.ndarray:
             "use another quantization of this model"
         ) from None
     return values.copy() if tensor.type.name == "F32" else values
+
+
+def decode_picked_rows(tensor: Tensor, rows: Sequence[int]) -> np.ndarray:
+    """The same for one or more scattered rows, such as an embedding's."""
+    stored = np.concatenate([tensor.read_rows(row, row + 1) for row in rows])
+    picked = replace(tensor, shape=(len(rows), tensor.shape[-1]), read_rows=lambda start, stop: stored[start:stop])
+    return decode_rows(picked, 0, len(rows))
 
 
 def _decode_q2_0(stored: np.ndarray) -> np.ndarray:

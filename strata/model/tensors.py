@@ -12,6 +12,8 @@ from strata.model.tensor_types import decode_rows
 # A converter may write two matrices as one, the first one's rows above the second's.
 _JOINED = {
     ("attn_qkv", "attn_gate"): "attn_qkv_gate",
+    ("hc_attn_down", "hc_attn_inject"): "hc_attn_down_inject",
+    ("hc_ffn_down", "hc_ffn_inject"): "hc_ffn_down_inject",
     ("ssm_beta", "ssm_alpha"): "ssm_beta_alpha",
     ("ffn_gate_exps", "ffn_up_exps"): "ffn_gate_up_exps",
 }

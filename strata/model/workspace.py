@@ -8,7 +8,7 @@ import numpy as np
 from strata.device.device import Device
 from strata.device.plan import Argument, Buffer, Kernel, Launch, Place
 from strata.device.target import Target
-from strata.kernels.sizes import BLOCK, ROW_COUNT, ROW_SLOT, ROW_WORDS
+from strata.kernels.sizes import BLOCK, MAX_TEAMS, ROW_COUNT, ROW_SLOT, ROW_WORDS
 from strata.model.layout import rounded_up
 from strata.model.projection import Jobs, Projection, activation_bytes, panel_rows
 
@@ -21,6 +21,7 @@ class Workspace:
 
     def __init__(self, target: Target, row_width: int, max_rows: int) -> None:
         self.target, self.row_width = target, row_width
+        self.table_width, self._max_rows = 0, max_rows
         self.teams_per_group = _GPU_TEAMS if target.is_gpu else 1
         # A GPU wants many small pieces of a row, and a CPU few large ones.
         self.step = 1 if target.is_gpu else _CPU_STEP
@@ -38,9 +39,18 @@ class Workspace:
         buffer.num_bytes = max(buffer.num_bytes, num_bytes)
         return buffer
 
+    def table_rows(self, table_width: int) -> Place:
+        """Where `upload` puts the last `table_width` values of each row. Asking for this makes it expect them."""
+        self.table_width = table_width
+        return self.scratch("table rows", 4 * self._max_rows * rounded_up(table_width, BLOCK)).at(0)
+
     def independent(self, kernel: Kernel, num_units: int, *arguments: Argument) -> Launch:
         """A launch of at least `num_units` teams that work alone."""
         return Launch(kernel, -(-num_units // self.teams_per_group), self.teams_per_group, arguments)
+
+    def grouped(self, kernel: Kernel, num_groups: int, *arguments: Argument) -> Launch:
+        """A launch whose groups have as many teams as the target allows."""
+        return Launch(kernel, num_groups, MAX_TEAMS if self.target.is_gpu else 1, arguments)
 
     def stepped(self, kernel: Kernel, width: int, row_length: int, *arguments: Argument) -> Launch:
         """A launch whose teams take `self.step` blocks of a row each."""
@@ -51,6 +61,23 @@ class Workspace:
         for encoding in sorted({encoding for projection in projections for encoding in projection.encodings}):
             buffer = self.scratch(encoding, activation_bytes(encoding, width, projections[0].row_length))
             yield encoding, buffer, panel_rows(self.target, encoding, width)
+
+    def encode(
+        self,
+        function: str,
+        width: int,
+        x: Place,
+        x_stride: int,
+        projection: Projection,
+        scale: float = 1.0,
+        rows: Buffer | None = None,
+    ) -> Iterator[Launch]:
+        """Make a `function` of `x` the projection's input, for as many rows as `rows` counts; by default the pass's."""
+        length = projection.row_length
+        for encoding, out, panel in self.inputs(width, projection):
+            arguments = rows or self.rows, x, out, x_stride, scale, -(-length // BLOCK), self.step, panel
+            kernel = Kernel.of("activations.encode", encoding=encoding, function=function)
+            yield self.stepped(kernel, width, length, *arguments)
 
     def products(self, projection: Projection, width: int, name: str = "products") -> Place:
         """Room for a projection's result."""
@@ -67,8 +94,16 @@ class Workspace:
             yield matrix.routed_launch(jobs, self._scratch[matrix.encoding], place, projection.num_outputs, by_row)
 
     def upload(self, device: Device, rows: np.ndarray, places: np.ndarray | None = None) -> None:
-        """`places` has ROW_WORDS for each row, from its slot on. A pass without attention or state needs none."""
+        """`places` has ROW_WORDS for each row, from its slot on. A pass without attention or state needs none.
+
+        Rows as narrow as one stream, which embeddings are, are copied into every stream.
+        """
         count = len(rows)
+        if self.table_width:
+            rows, table_rows = np.hsplit(rows, [-self.table_width])
+            device.write(self._scratch["table rows"], np.pad(table_rows, ((0, 0), (0, -self.table_width % BLOCK))))
+        if rows.shape[1] < self.row_width:
+            rows = np.tile(rows, self.row_width // rows.shape[1])
         staging = self._staging[: self._header_words + count * self._stride]
         staging[ROW_COUNT] = count
         if places is not None:

@@ -75,7 +75,7 @@ class Service:
         # Emptying the slots has no deadline either, but is worth a line of the log only behind a batch.
         yield messages.encode_wait("it is finishing an abandoned batch" if self._stage_lock.locked() else "")
         spans = tuple(Span(slot, 0, 0, 0, 0, reset=True) for slot in range(info.num_slots))
-        self._run(Batch(spans, np.empty((0, info.row_width), np.float32)), context)
+        self._run(Batch(spans, np.empty((0, info.input_width), np.float32)), context)
         yield messages.encode_hello(pb.Reply, info)
         return info
 

@@ -13,8 +13,8 @@ from strata.errors import StrataError, printable
 from strata.kernels.sizes import PAGE
 from strata.link.batch import Batch, Span, StageInfo
 from strata.model.architectures import Model
-from strata.model.attention import Pages
 from strata.model.geometry import fingerprint
+from strata.model.pages import Pages
 from strata.model.projection import plan_widths
 from strata.model.workspace import Workspace
 from strata.worker.slots import Slots
@@ -47,13 +47,15 @@ def describe(model: Model, options: StageOptions, begin: int, end: int, device_n
         architecture=geometry.architecture,
         model_fingerprint=fingerprint(model.file, geometry),
         num_layers=geometry.num_layers,
-        row_width=geometry.width,
+        row_width=geometry.row_width,
         begin=begin,
         end=end,
         max_context=options.max_context,
         num_slots=options.num_slots,
         kv_type=options.kv_type,
         device=device_name,
+        input_width=(geometry.row_width if begin else geometry.width) + model.table_width(begin, end),
+        table_width=model.table_width(begin, end),
     )
 
 
@@ -63,7 +65,7 @@ class StageLayout:
     def __init__(self, model: Model, target: Target, options: StageOptions, begin: int, end: int) -> None:
         max_rows = min(options.prefill, options.num_slots * options.max_context)
         self.pages = Pages(options.kv_type, options.num_slots, options.max_context)
-        self.work = Workspace(target, model.geometry.width, max_rows)
+        self.work = Workspace(target, model.geometry.row_width, max_rows)
         self.layers = model.layers(target, begin, end, self.pages)
         self.launches = {
             width: [launch for layer in self.layers for launch in layer.launches(self.work, width)]
@@ -79,18 +81,19 @@ class DeviceStage:
         self._device = device
         self._layout = StageLayout(model, device.target, options, begin, end)
         self._plans = Plans(device, self._layout.launches, options.reserve_mib)
+        device.load([self._layout.pages.table])  # No plan mentions it if every layer is recurrent.
         self._slots = Slots(options.num_slots, options.max_context, PAGE)
         self._page_table = np.zeros(self._slots.num_pages, np.int32)
         # How many of each slot's rows the stored recurrent state has taken in.
         self._absorbed = [0] * options.num_slots
 
     def run(self, batch: Batch) -> np.ndarray:
-        assert batch.rows.shape == (sum(span.num_rows for span in batch.spans), self.info.row_width)
+        assert batch.rows.shape == (sum(span.num_rows for span in batch.spans), self.info.input_width)
         self._map_pages(self._slots.apply(batch.spans))
         for span in batch.spans:
             if span.reset:
                 self._absorbed[span.slot] = 0
-        results, start = [batch.rows[:0]], 0
+        results, start = [np.empty((0, self.info.row_width), np.float32)], 0
         for spans in _passes(batch.spans, self._plans.max_rows):
             stop = start + sum(span.num_rows for span in spans)
             results.append(self._pass(spans, batch.rows[start:stop]))
@@ -99,9 +102,7 @@ class DeviceStage:
 
     def digests(self, slot: int) -> list[bytes]:
         pages = self._page_table.reshape(self.info.num_slots, -1)[slot].tolist()
-        return [
-            layer.mixer.digest(self._device, slot, pages, self._slots.length(slot)) for layer in self._layout.layers
-        ]
+        return [layer.digest(self._device, slot, pages, self._slots.length(slot)) for layer in self._layout.layers]
 
     def close(self) -> None:
         self._device.close()

@@ -9,7 +9,7 @@ from strata.device.target import TARGETS
 from strata.errors import StrataError
 
 TARGET = TARGETS["nvidia"]
-INT8, FLOATS = (Kernel.of("activations.swiglu", encoding=encoding) for encoding in ("int8", "f32"))
+INT8, FLOATS = (Kernel.of("activations.encode", function="none", encoding=encoding) for encoding in ("int8", "f32"))
 
 
 @pytest.fixture(autouse=True)
@@ -33,8 +33,8 @@ def test_the_key_has_the_target_the_options_and_the_source(monkeypatch):
 
 
 def test_a_failed_compilation_names_the_kernel_and_leaves_no_file():
-    broken = Kernel.of("activations.swiglu", encoding="int7")
-    with pytest.raises(RuntimeError, match=r"swiglu\(encoding=int7\) for nvidia"):
+    broken = Kernel.of("activations.encode", function="none", encoding="int7")
+    with pytest.raises(RuntimeError, match=r"encode\(function=none, encoding=int7\) for nvidia"):
         compile_kernels(TARGET, [broken])
     assert not kernel_path(TARGET, broken).exists()
 

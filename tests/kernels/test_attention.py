@@ -6,11 +6,13 @@ import numpy as np
 import pytest
 
 from strata.kernels.sizes import PAGE, RUN, STRANDS
-from strata.model.attention import Attention, Pages, Rotation, padded_head_size
+from strata.model.attention import Attention, padded_head_size
 from strata.model.blocks import NormedProjection
 from strata.model.geometry import Geometry
 from strata.model.layout import PaddedRows
+from strata.model.pages import Pages
 from strata.model.projection import Projection
+from strata.model.rotation import Rotation
 from strata.model.workspace import Workspace
 from tests import kernel_reference as reference
 from tests.forms import FORMS, float_tensor, loaded, opened, places, relative_error, same_bits

@@ -36,6 +36,7 @@ def every_kernel(target_name):
                 *kernels_for(target_name, "llama-1b,layers=1", "fp16", [1, 4, 512]),
                 *kernels_for(target_name, "llama-tiny,type=F16,head_size=24", "f32", [1, 512]),
                 *kernels_for(target_name, "llama-tiny,head_size=24", "f32", [1]),
+                *kernels_for(target_name, "flash-next,layers=4", "fp16", [1]),
                 Kernel.of("bandwidth.read"),
             ]
         )

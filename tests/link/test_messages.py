@@ -30,7 +30,7 @@ def test_the_stubs_match_the_contract(tmp_path):
 
 @pytest.mark.parametrize(("num_rows", "num_messages"), [(0, 1), (1, 1), (256, 1), (257, 2), (512, 2), (700, 3)])
 def test_a_batch_survives_with_every_bit(num_rows, num_messages):
-    info = replace(MODEL, row_width=1024)
+    info = replace(MODEL, row_width=1024, input_width=1024)
     spans = (Span(2, 5, num_rows, 0, num_rows, num_accepted=1, num_dropped=2), Span(0, 0, 0, 0, 0, reset=True))
     bits = np.random.default_rng(0).integers(0, 2**32, (num_rows, 1024), np.uint32)
     pieces = list(messages.encode_batch(Batch(spans, bits.view(np.float32)), info))
@@ -46,7 +46,7 @@ def test_rows_cross_as_little_endian_whatever_their_layout():
 
 
 def test_a_batch_that_is_cut_off_is_refused():
-    info = replace(MODEL, row_width=1024)
+    info = replace(MODEL, row_width=1024, input_width=1024)
     first, _ = messages.encode_batch(batch_of(Span(0, 0, 300, 300, 0), width=1024), info)
     for pieces in ([first], [first, first]):
         with pytest.raises(StrataError, match="1228800 bytes, but 1048576 came"):

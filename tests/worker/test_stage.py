@@ -8,16 +8,16 @@ import pytest
 
 from strata.device.choice import open_device
 from strata.errors import StrataError
-from strata.link.batch import Batch, Span
-from strata.main.head import Head, embed
+from strata.kernels.sizes import MAX_UNCERTAIN_ROWS
+from strata.link.batch import Span
+from strata.main.head import Head
 from strata.measure.random_weights import random_tensor
 from strata.measure.synth import synthetic_model
 from strata.model.architectures import Model
 from strata.worker.stage import DeviceStage, StageOptions
-from tests.forms import same_bits
+from tests.forms import batch_of, same_bits
 from tests.llama_reference import reference_logits
 
-MODEL = Model(synthetic_model("llama-tiny,layers=2"))
 CONTEXT, NUM_SLOTS = 150, 3
 
 
@@ -26,66 +26,77 @@ def stage_of(model, **options):
     return closing(DeviceStage(model, open_device("cpu"), options, 0, model.geometry.num_layers))
 
 
+@pytest.fixture(scope="module", params=["llama-tiny,layers=2", "flash-tiny"])
+def model(request):
+    return Model(synthetic_model(request.param))
+
+
 @pytest.fixture(scope="module")
-def stage():
-    with stage_of(MODEL) as stage:
+def stage(model):
+    with stage_of(model) as stage:
         yield stage
 
 
-def whole(stage, tokens, model=MODEL):
+@pytest.fixture(scope="module")
+def plain(model):
+    with stage_of(model, num_slots=1) as stage:
+        yield stage
+
+
+def whole(stage, model, tokens):
     count = len(tokens)
-    return stage.run(Batch((Span(0, 0, count, count, count, reset=True),), embed(model, tokens)))
+    return stage.run(batch_of(model, [tokens], Span(0, 0, count, count, count, reset=True)))
 
 
 @pytest.mark.parametrize("width", [*range(1, 10), 33, 64, 65, 71])
-def test_any_width_gives_the_same_bits(stage, width):
+def test_any_width_gives_the_same_bits(model, stage, width):
     tokens = np.random.default_rng(0).integers(512, size=CONTEXT).tolist()
-    expected, digests = whole(stage, tokens), stage.digests(0)
+    expected, digests = whole(stage, model, tokens), stage.digests(0)
     rows = []
     for start in range(0, CONTEXT, width):
-        piece = tokens[start : start + width]
-        span = Span(1, start, len(piece), len(piece), len(piece), reset=start == 0)
-        rows.append(stage.run(Batch((span,), embed(MODEL, piece))))
-    assert same_bits(np.concatenate(rows), expected)
-    assert stage.digests(1) == digests and len(set(digests)) == 2
+        count = min(width, CONTEXT - start)
+        rows.append(stage.run(batch_of(model, {1: tokens}, Span(1, start, count, count, count, reset=start == 0))))
+    assert same_bits(np.concatenate(rows), expected) and np.isfinite(expected).all()
+    assert stage.digests(1) == digests and len(set(digests)) == model.geometry.num_layers
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_slots_that_share_batches_and_drop_rows_match_plain_runs(stage, seed):
+@pytest.mark.parametrize("seed", range(2))
+def test_slots_that_share_batches_and_drop_rows_match_plain_runs(model, stage, plain, seed):
     rng = np.random.default_rng(seed)
     held, uncertain = [[] for _ in range(NUM_SLOTS)], [0] * NUM_SLOTS
-    with stage_of(MODEL, num_slots=1) as plain:
-        for step in range(25):
-            spans, new = [], []
-            for slot in rng.permutation(NUM_SLOTS)[: NUM_SLOTS if step == 0 else rng.integers(1, 4)].tolist():
-                count = int(rng.choice([0, 1, 3, 8, 45]))
-                reset = step == 0 or len(held[slot]) + count > CONTEXT
-                if reset:
-                    held[slot], uncertain[slot] = [], 0
-                dropped = int(rng.integers(uncertain[slot] + 1))
-                kept = held[slot][: len(held[slot]) - dropped]
-                certain, returned = count if count > 8 else min(count, 1), int(rng.integers(count + 1))
-                spans.append(Span(slot, len(kept), count, certain, returned, uncertain[slot] - dropped, dropped, reset))
-                tokens = rng.integers(512, size=count).tolist()
-                held[slot], uncertain[slot] = kept + tokens, count - certain
-                new += tokens
-            rows = embed(MODEL, new) if new else np.empty((0, 256), np.float32)
-            found = stage.run(Batch(tuple(spans), rows))
-            expected = [whole(plain, held[s.slot])[-s.num_returned :] for s in spans if s.num_returned]
-            assert same_bits(found, np.concatenate([rows[:0], *expected]))
+    for step in range(40):
+        spans = []
+        for slot in rng.permutation(NUM_SLOTS)[: NUM_SLOTS if step == 0 else rng.integers(1, 4)].tolist():
+            count = int(rng.choice([0, 1, 3, 8, 8, 45]))
+            reset = step == 0 or len(held[slot]) + count > CONTEXT
+            if reset:
+                held[slot], uncertain[slot] = [], 0
+            dropped = int(rng.choice([0, rng.integers(uncertain[slot] + 1), uncertain[slot]]))
+            left = uncertain[slot] - dropped
+            # A bet leaves earlier rows unsettled, and can have no certain ones.
+            is_bet = left + count <= MAX_UNCERTAIN_ROWS and rng.random() < 0.5
+            accepted = int(rng.choice([0, rng.integers(left + 1)])) if is_bet else left
+            certain = 0 if is_bet else max(count - int(rng.integers(MAX_UNCERTAIN_ROWS + 1)), min(count, 1))
+            kept = held[slot][: len(held[slot]) - dropped]
+            spans.append(Span(slot, len(kept), count, certain, int(rng.integers(count + 1)), accepted, dropped, reset))
+            held[slot] = kept + rng.integers(512, size=count).tolist()
+            uncertain[slot] = left - accepted + count - certain
+        found = stage.run(batch_of(model, held, *spans))
+        expected = [whole(plain, model, held[s.slot])[-s.num_returned :] for s in spans if s.num_returned]
+        assert same_bits(found, np.concatenate([found[:0], *expected]))
 
 
-def test_a_refused_batch_changes_nothing(stage):
-    expected = whole(stage, [5, 6, 7])[2:]
-    whole(stage, [5, 6])
+def test_a_refused_batch_changes_nothing(model, stage):
+    expected = whole(stage, model, [5, 6, 7])[2:]
+    whole(stage, model, [5, 6])
     with pytest.raises(StrataError, match="continues at position 2, not 3"):
-        stage.run(Batch((Span(0, 3, 1, 1, 1),), embed(MODEL, [7])))
-    assert same_bits(stage.run(Batch((Span(0, 2, 1, 1, 1),), embed(MODEL, [7]))), expected)
+        stage.run(batch_of(model, [[5, 6, 7, 8]], Span(0, 3, 1, 1, 1)))
+    assert same_bits(stage.run(batch_of(model, [[5, 6, 7]], Span(0, 2, 1, 1, 1))), expected)
 
 
-def test_a_stage_too_large_for_its_device_is_refused_before_it_loads():
-    with pytest.raises(StrataError, match=r"MiB free.*--max-context"):
-        stage_of(MODEL, max_context=2**24, num_slots=1024)
+def test_a_stage_too_large_for_its_device_is_refused_before_it_loads(model):
+    with pytest.raises(StrataError, match=r"[Ll]ower .*--max-context"):
+        stage_of(model, max_context=2**24, num_slots=1024)
 
 
 def test_odd_sizes_biases_and_a_partial_rotation_match_the_reference():
@@ -98,7 +109,7 @@ def test_odd_sizes_biases_and_a_partial_rotation_match_the_reference():
     file = replace(file, tensors=tensors, metadata={**file.metadata, "llama.rope.dimension_count": 12})
     model, tokens = Model(file), np.random.default_rng(0).integers(301, size=40).tolist()
     with stage_of(model, kv_type="f32") as stage, closing(open_device("cpu")) as device:
-        logits = np.array(list(Head(model, device).logits(whole(stage, tokens, model))))
+        logits = np.array(list(Head(model, device).logits(whole(stage, model, tokens))))
     np.testing.assert_allclose(logits, reference_logits(file, tokens), atol=1e-4)
 
 

@@ -100,6 +100,10 @@ class Form(ABC):
     def load_interleaved(self, b: ir.IRBuilder, pointer: ir.Value, index: ir.Value) -> ir.Value:
         """Element `index` of each lane's own array, where 16 arrays are interleaved as the target likes."""
 
+    @abstractmethod
+    def gather_interleaved(self, b: ir.IRBuilder, pointer: ir.Value, starts: ir.Value, index: ir.Value) -> ir.Value:
+        """The same, where each lane's array is the one whose element 0 lies at its own offset in `starts`."""
+
     def prefetch(self, b: ir.IRBuilder, pointer: ir.Value) -> None:  # noqa: B027
         """Ask for a cache line early, where that helps."""
 

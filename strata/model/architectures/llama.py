@@ -2,13 +2,15 @@
 
 import numpy as np
 
-from strata.model.builder import Builder, Layer
+from strata.model.builder import Builder
 from strata.model.geometry import setting
+from strata.model.layer import Layer
 
 
 def layer(build: Builder, index: int) -> Layer:
     prefix = f"blk.{index}."
-    attention = build.attention(prefix, "attn_norm", far_pairs=False, head_norms=False, gated=False)
+    first, second = build.norm(f"{prefix}attn_norm"), build.norm(f"{prefix}ffn_norm")
+    attention = build.attention(prefix, first, far_pairs=False, head_norms=False, gated=False)
     if np.any(setting(build.file, "expert_count")):
-        return Layer(attention, build.experts(prefix, "ffn_norm", width_key="feed_forward_length", shared=False))
-    return Layer(attention, build.feed_forward(prefix, "ffn_norm"))
+        return Layer(attention, build.experts(prefix, second, width_key="feed_forward_length"))
+    return Layer(attention, build.feed_forward(prefix, second))

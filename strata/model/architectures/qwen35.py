@@ -2,33 +2,26 @@
 
 import numpy as np
 
-from strata.model.attention import Attention
-from strata.model.builder import Builder, Layer
-from strata.model.delta_net import DeltaNet
+from strata.model.builder import Builder
 from strata.model.geometry import positive, setting, unusable
-
-# Despite its name, this norm comes before the feed-forward block and does not touch attention's output.
-_SECOND_NORM = "post_attention_norm"
+from strata.model.layer import Layer
 
 
-def dense_layer(build: Builder, index: int) -> Layer:
-    return Layer(_mixer(build, index), build.feed_forward(f"blk.{index}.", _SECOND_NORM))
-
-
-def experts_layer(build: Builder, index: int) -> Layer:
-    mixer = _mixer(build, index)
-    return Layer(
-        mixer, build.experts(f"blk.{index}.", _SECOND_NORM, width_key="expert_feed_forward_length", shared=True)
+def layer(build: Builder, index: int) -> Layer:
+    prefix = f"blk.{index}."
+    # Despite its name, the second norm comes before the feed-forward block and does not touch attention's output.
+    first, second = build.norm(f"{prefix}attn_norm"), build.norm(f"{prefix}post_attention_norm")
+    mixer = (
+        build.delta_net(prefix, first, gate="silu")
+        if is_recurrent(build, index)
+        else build.attention(prefix, first, far_pairs=True, head_norms=True, gated=True)
     )
+    if build.geometry.architecture == "qwen35moe":
+        return Layer(mixer, build.experts(prefix, second, shared=True))
+    return Layer(mixer, build.feed_forward(prefix, second))
 
 
-def _mixer(build: Builder, index: int) -> Attention | DeltaNet:
-    if _is_recurrent(build, index):
-        return build.delta_net(f"blk.{index}.", "attn_norm")
-    return build.attention(f"blk.{index}.", "attn_norm", far_pairs=True, head_norms=True, gated=True)
-
-
-def _is_recurrent(build: Builder, index: int) -> bool:
+def is_recurrent(build: Builder, index: int) -> bool:
     listed = setting(build.file, "attention.recurrent_layers")
     if listed is None:
         return (index + 1) % positive(build.file, "full_attention_interval", default=4) != 0

@@ -1,0 +1,78 @@
+"""The indexer, which chooses the blocks of positions that each row of a sparse attention layer attends to."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from strata.device.device import Device
+from strata.device.plan import Buffer, Kernel, Launch, Place
+from strata.kernels.sizes import LANES, PAGE
+from strata.model.history import History
+from strata.model.layout import deinterleaved, rounded_up
+from strata.model.pages import KV_BYTES, Pages
+from strata.model.projection import MAX_WINDOW
+from strata.model.rotation import Rotation
+from strata.model.workspace import Workspace
+
+# Teams that share the scoring of one row, in a window and in a chunk.
+_GPU_PARTS, _CPU_PARTS = (1024, 16), (8, 1)
+
+
+@dataclass(frozen=True)
+class IndexerSizes:
+    """A row attends to its `budget` best blocks of `block_size` positions."""
+
+    num_heads: int
+    head_size: int
+    block_size: int
+    budget: int
+
+    @property
+    def padded_size(self) -> int:
+        return rounded_up(self.head_size, LANES)
+
+
+class Indexer:
+    """`gains` is (2, padded size): the queries', then the keys'."""
+
+    def __init__(
+        self, sizes: IndexerSizes, gains: np.ndarray, rotation: Rotation, epsilon: float, pages: Pages
+    ) -> None:
+        self.sizes, self._gains, self._rotation, self._epsilon = sizes, Buffer.holding(gains), rotation, epsilon
+        self._key_type = pages.kv_type
+        self._capacity = rounded_up(pages.pages_per_slot * PAGE // sizes.block_size + 1, LANES)
+        self._slot_bytes = self._capacity * sizes.padded_size * KV_BYTES[self._key_type]
+        self._keys = Buffer(pages.num_slots * self._slot_bytes)
+        self._history = History(pages.num_slots, sizes.block_size - 1, sizes.padded_size)
+
+    def chosen(self, work: Workspace, width: int) -> Buffer:
+        """Where `launches` lists each row's blocks."""
+        return work.scratch("chosen blocks", 4 * width * (self.sizes.budget + 2))
+
+    def launches(self, work: Workspace, width: int, queries: Place, stride: int) -> Iterator[Launch]:
+        """From `queries` on, rows of `stride` hold the query heads and then the raw key."""
+        s, capacity = self.sizes, self._capacity
+        past = self._history.past(work, queries.at(4 * s.num_heads * s.padded_size), stride)
+        yield work.independent(
+            Kernel.of("indexer.prepare", key_type=self._key_type),
+            width * (s.num_heads + 1),
+            *(*past, queries, self._gains, self._rotation.turns, self._rotation.fractions, self._keys, capacity),
+            *(s.num_heads, s.head_size, s.block_size, self._epsilon),
+        )
+        yield self._history.remember(work, width, past)
+        scores, limits = work.scratch("block scores", 4 * width * capacity), (capacity, s.block_size, s.budget)
+        num_parts = (_GPU_PARTS if work.target.is_gpu else _CPU_PARTS)[width > MAX_WINDOW]
+        yield work.independent(
+            Kernel.of("indexer.score", key_type=self._key_type, num_heads=s.num_heads),
+            width * num_parts,
+            *(work.rows, queries, self._keys, scores, stride, s.padded_size, *limits, num_parts),
+        )
+        yield work.grouped(Kernel.of("indexer.select"), width, work.rows, scores, self.chosen(work, width), *limits)
+
+    def state(self, device: Device, slot: int, length: int) -> bytes:
+        """The keys of the slot's whole blocks, and its latest raw keys."""
+        num_blocks = length // self.sizes.block_size
+        keys = np.empty((rounded_up(num_blocks, LANES), self.sizes.padded_size), f"<u{KV_BYTES[self._key_type]}")
+        device.read(self._keys.at(slot * self._slot_bytes), keys)
+        return deinterleaved(keys, device.target)[:num_blocks].tobytes() + self._history.recent(device, slot, length)

@@ -4,6 +4,9 @@ import ctypes
 import mmap
 import os
 import sys
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 # Intel's wheels put their libraries here, where the loader does not look.
@@ -19,6 +22,8 @@ _SYCL_LIBRARIES = (
 )
 _CPU_DRIVER = _LIBRARIES / "libintelocl.so"
 _HUGE_PAGE_BYTES = 2 << 20
+_CORES = sorted(os.sched_getaffinity(0))
+_placed_threads: set[int] = set()
 
 
 def load_sycl_runtime() -> None:
@@ -56,7 +61,7 @@ def cpu_features() -> frozenset[str]:
 
 def num_cores() -> int:
     """The processors that this process may use."""
-    return len(os.sched_getaffinity(0))
+    return len(_CORES)
 
 
 def available_memory_bytes() -> int:
@@ -70,9 +75,33 @@ def prefer_huge_pages(address: int, num_bytes: int) -> None:
     ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
 
 
-def yield_address() -> int:
-    """The address of a C function, of no arguments, that lets another thread have this one's core."""
-    return ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value or 0
+def thread_functions() -> tuple[int, ...]:
+    """The addresses of two C functions of no arguments: one yields the core, and one gives the thread's id."""
+    library = ctypes.CDLL(None)
+    return tuple(
+        ctypes.cast(function, ctypes.c_void_p).value or 0 for function in (library.sched_yield, library.gettid)
+    )
+
+
+@contextmanager
+def on_first_core() -> Iterator[None]:
+    """Hold the calling thread to the core that `give_cores` hands out last."""
+    os.sched_setaffinity(0, _CORES[:1])
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, _CORES)
+
+
+def give_cores(thread_ids: Iterable[int]) -> None:
+    """Hold each thread that is not one of Python's to a core of its own, for good.
+
+    Left alone, the scheduler often wakes two busy threads on one core, and takes milliseconds to part them.
+    """
+    for thread_id in set(thread_ids) - _placed_threads - {threading.get_native_id()}:
+        if thread_id not in {thread.native_id for thread in threading.enumerate()}:
+            _placed_threads.add(thread_id)
+            os.sched_setaffinity(thread_id, [_CORES[len(_placed_threads) % len(_CORES)]])
 
 
 def _prepended(path: Path, variable: str) -> str:

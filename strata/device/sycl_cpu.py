@@ -11,7 +11,15 @@ from strata.device.cache import RELAY
 from strata.device.plan import Buffer, Kernel, Launch, argument_words
 from strata.device.sycl import SyclDevice
 from strata.device.target import Target
-from strata.kernels.sizes import STEP_ARGUMENTS, STEP_FUNCTION, STEP_GROUPS, STEP_TAKEN, STEP_WORDS
+from strata.kernels.sizes import (
+    CREW_ROLL,
+    CREW_SIZE,
+    STEP_ARGUMENTS,
+    STEP_FUNCTION,
+    STEP_GROUPS,
+    STEP_TAKEN,
+    STEP_WORDS,
+)
 
 
 class CpuDevice(SyclDevice):
@@ -33,14 +41,22 @@ class CpuDevice(SyclDevice):
             step[STEP_FUNCTION:].view(np.uint64)[0] = self._address_of(launch.kernel)
             step[STEP_GROUPS] = launch.num_groups
             step[STEP_ARGUMENTS:STEP_TAKEN].view(np.uint64)[: len(launch.arguments)] = argument_words(launch)
-        table, give_way = Buffer(steps.nbytes), Buffer.holding(np.array([host.yield_address()], np.uint64))
-        self.load([table, give_way])
-        num_threads = self._device.max_compute_units
-        relay = super().prepare([Launch(RELAY, num_threads, 1, (table, give_way, len(steps), num_threads))])
+        num_threads = min(self._device.max_compute_units, host.num_cores())
+        empty_crew = np.zeros(CREW_ROLL + num_threads, np.int32)
+        empty_crew[:CREW_SIZE].view(np.uint64)[:] = host.thread_functions()
+        table, crew = Buffer(steps.nbytes), Buffer(empty_crew.nbytes)
+        self.load([table, crew])
+        relay = super().prepare([Launch(RELAY, num_threads, 1, (table, crew, len(steps), num_threads))])
 
         def replay() -> None:
-            self.write(table, steps)  # This clears the counters.
-            relay()
+            # These clear the counters.
+            self.write(table, steps)
+            self.write(crew, empty_crew)
+            # The thread that waits is one of those that the runtime puts to work.
+            with host.on_first_core():
+                relay()
+                self.wait()
+            host.give_cores(self.read(crew, np.empty_like(empty_crew))[CREW_ROLL:].tolist())
 
         return replay
 

@@ -6,7 +6,18 @@ from numba_dpex import kernel
 
 from strata.kernels.lanes import Int, Words, maximum, minimum, span
 from strata.kernels.lanes.threads import add_atomically, call_address, load_atomically, pause
-from strata.kernels.sizes import STEP_ARGUMENTS, STEP_DONE, STEP_FUNCTION, STEP_GROUPS, STEP_TAKEN, STEP_WORDS
+from strata.kernels.sizes import (
+    CREW_ROLL,
+    CREW_SIZE,
+    CREW_THREAD_ID,
+    CREW_YIELD,
+    STEP_ARGUMENTS,
+    STEP_DONE,
+    STEP_FUNCTION,
+    STEP_GROUPS,
+    STEP_TAKEN,
+    STEP_WORDS,
+)
 
 _SPINS_BEFORE_YIELD = 512
 
@@ -15,11 +26,12 @@ def run_steps() -> Any:
     """Each of `num_threads` work-items claims groups of a step until none is left, then waits for those under way.
 
     A work-item only ever waits for one that is running, so it does not matter how many the runtime really starts.
-    `give_way` holds the address of a function that lets other threads have the core.
+    Each signs the `crew`'s roll with the id of its thread.
     """
 
     @kernel
-    def run_steps(steps: Words, give_way: Words, num_steps: Int, num_threads: Int) -> None:
+    def run_steps(steps: Words, crew: Words, num_steps: Int, num_threads: Int) -> None:
+        crew[add_atomically(crew + CREW_SIZE, 1) + CREW_ROLL] = call_address(crew + CREW_THREAD_ID)
         for index in span(num_steps):
             step = steps + index * STEP_WORDS
             num_groups = step[STEP_GROUPS]
@@ -37,6 +49,6 @@ def run_steps() -> Any:
                 if spins < _SPINS_BEFORE_YIELD:
                     pause()
                 else:
-                    call_address(give_way)
+                    call_address(crew + CREW_YIELD)
 
     return run_steps

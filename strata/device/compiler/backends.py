@@ -18,7 +18,7 @@ _OLDEST_NVIDIA, _PTX_VERSION = "sm_61", "+ptx63"
 # A CPU kernel becomes a function over a range of groups, which `strata.kernels.relay` calls. What the runtime can
 # launch merely tells that function's address.
 _CPU_STEP = """
-define internal spir_func void @groups(i64 addrspace(1)* %arguments, i32 %first, i32 %end) #999999 {{
+define internal spir_func i32 @groups(i64 addrspace(1)* %arguments, i32 %first, i32 %end) #999999 {{
 start:
 {loads}
   br label %loop
@@ -29,10 +29,10 @@ loop:
   %more = icmp slt i32 %next, %end
   br i1 %more, label %loop, label %done
 done:
-  ret void
+  ret i32 0
 }}
 define spir_kernel void @{entry}(i64 addrspace(1)* %address) {{
-  store i64 ptrtoint (void (i64 addrspace(1)*, i32, i32)* @groups to i64), i64 addrspace(1)* %address
+  store i64 ptrtoint (i32 (i64 addrspace(1)*, i32, i32)* @groups to i64), i64 addrspace(1)* %address
   ret void
 }}
 attributes #999999 = {{ noinline "referenced-indirectly" }}

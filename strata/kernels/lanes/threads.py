@@ -29,9 +29,9 @@ def pause(b: ir.IRBuilder) -> None:
 
 
 @primitive
-def call_address(b: ir.IRBuilder, holder: Operand, *arguments: Operand) -> None:
-    """Call the function whose address is in the two words at `holder`."""
+def call_address(b: ir.IRBuilder, holder: Operand, *arguments: Operand) -> Operand:
+    """Call the function whose address is in the two words at `holder`. The result means something if it has one."""
     values = [argument.value for argument in arguments]
     address = b.load(b.bitcast(holder.value, I64.as_pointer(holder.kind.space)))
-    function = b.inttoptr(address, ir.FunctionType(VOID, [value.type for value in values]).as_pointer())
-    b.call(function, values, cconv="spir_func")
+    function = b.inttoptr(address, ir.FunctionType(I32, [value.type for value in values]).as_pointer())
+    return Operand(INT, b.call(function, values, cconv="spir_func"))

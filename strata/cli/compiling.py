@@ -11,6 +11,7 @@ from strata.device.plan import kernels_of
 from strata.device.target import TARGETS
 from strata.main.head import HeadLayout
 from strata.measure.kernel_speed import timed_kernels
+from strata.model.layout import MATRIX_TYPES
 from strata.worker.stage import StageLayout
 
 log = logging.getLogger(__name__)
@@ -19,7 +20,7 @@ log = logging.getLogger(__name__)
 def compile_ahead(arguments: Namespace) -> None:
     target = TARGETS[arguments.target] if arguments.target else target_of(arguments.device)
     if arguments.kernels:
-        kernels = timed_kernels(target)
+        kernels = timed_kernels(target, arguments.types or MATRIX_TYPES)
     else:
         model = open_model(arguments.model)
         stage = StageLayout(model, target, stage_options(arguments), 0, model.geometry.num_layers)

@@ -151,6 +151,7 @@ def _add_compile(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", nargs="?", metavar="MODEL", help=_MODEL_HELP)
     parser.add_argument("--target", choices=TARGETS, help="need not be present (default: that of --device)")
     parser.add_argument("--kernels", action="store_true", help="instead, those that `strata bench --kernels` times")
+    parser.add_argument("--types", type=_list_of(str.upper), metavar="TYPE,...", help="with --kernels (all)")
     _add_stage_options(parser)
 
 

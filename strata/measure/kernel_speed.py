@@ -57,10 +57,11 @@ def check_case(weight_type: str, shape: tuple[int, int]) -> None:
         raise StrataError(f"{weight_type} cannot have rows of {shape[1]}. Give a multiple of {block} in --shapes.")
 
 
-def timed_kernels(target: Target) -> list[Kernel]:
-    """Every kernel that this module can ask for."""
+def timed_kernels(target: Target, weight_types: Sequence[str]) -> list[Kernel]:
+    """Every kernel that this module can ask for, with those types."""
     launches = []
-    for weight_type in MATRIX_TYPES:
+    for weight_type in weight_types:
+        check_case(weight_type, (LANES, 256))
         block = _block(target, random_tensor("weights", weight_type, (LANES, 256), 0, 1.0))
         launches += [block.launches(Workspace(target, 256, width), width) for width in plan_widths(512)]
     return [_READ, *kernels_of(chain(*launches))]

@@ -49,16 +49,31 @@ Input = tuple[Reals, Int, Registers, Int]
 def segment_adder(weight_type: str, tiles: int, columns: int, rolled: bool) -> tuple[Any, int]:
     """`add_segment`, and the bytes that a tile has for each block of 32 values."""
     if weight_type in FLOAT_TYPES:
-        return _float_adder(weight_type, tiles, columns)
-    return _quantized_adder(weight_type, tiles, columns, rolled)
+        (add_block, block_bytes), is_whole = _float_adder(weight_type, tiles, columns), False
+    else:
+        add_block, block_bytes = _quantized_adder(weight_type, tiles, columns, rolled)
+        is_whole = FORMATS[weight_type].block_values == SEGMENT
+    # Unrolling puts all of a GPU lane's loads in flight at once. On a CPU it would only spill registers, and a wide
+    # float product has enough to do in one block.
+    unrolled = IS_GPU and (weight_type not in FLOAT_TYPES or tiles * columns <= 2)
+
+    @device_func
+    def add_segment(sums: Registers, weights: Weights, x: Input, count: Int) -> None:
+        if unrolled and (is_whole or count == SEGMENT_BLOCKS):
+            for i in range(SEGMENT_BLOCKS):
+                add_block(sums, weights, x, i)
+        else:
+            for j in span(count):
+                add_block(sums, weights, x, j)
+
+    return add_segment, block_bytes
 
 
 def _quantized_adder(weight_type: str, tiles: int, columns: int, rolled: bool) -> tuple[Any, int]:
     decode, block_values, block_bytes, bits, scale_group, has_offset = FORMATS[weight_type]
     parts, words = block_values // BLOCK, scale_group // 4
     part_bytes = LANES * block_bytes // parts
-    whole_segments = block_values == SEGMENT
-    step_bytes = 0 if whole_segments else LANES * block_bytes
+    step_bytes = 0 if block_values == SEGMENT else LANES * block_bytes
     first_sum = SUM if scale_group == BLOCK else FIRST_SUM
     each_column = span if rolled else range
 
@@ -83,37 +98,24 @@ def _quantized_adder(weight_type: str, tiles: int, columns: int, rolled: bool) -
                     total = fma(second_offset, load_packed(block, SECOND_SUM), total)
                 sums[n] = total
 
-    @device_func
-    def add_segment(sums: Registers, weights: Weights, x: Input, count: Int) -> None:
-        # Unrolling puts all of a GPU lane's loads in flight at once. On a CPU it would only spill registers.
-        if IS_GPU and (whole_segments or count == SEGMENT_BLOCKS):
-            for i in range(SEGMENT_BLOCKS):
-                add_block(sums, weights, x, i)
-        else:
-            for j in span(count):
-                add_block(sums, weights, x, j)
-
-    return add_segment, part_bytes
+    return add_block, part_bytes
 
 
 def _float_adder(weight_type: str, tiles: int, columns: int) -> tuple[Any, int]:
     as_elements, element_bytes = FLOAT_TYPES[weight_type]
-    step = 8
-    steps, step_bytes = BLOCK // step, step * LANES * element_bytes
+    block_bytes = BLOCK * LANES * element_bytes
 
     @device_func
-    def add_segment(sums: Registers, weights: Weights, x: Input, count: Int) -> None:
+    def add_block(sums: Registers, weights: Weights, x: Input, i: Int) -> None:
         (segment, tile_bytes, _), (inputs, block_words, offsets, _) = weights, x
-        for i in span(count * steps):
-            values = inputs + (i // steps * block_words + i % steps * step)
+        for k in range(BLOCK):
             for tile in range(tiles):
-                stored = segment + (tile_bytes * tile + i * step_bytes)
-                for line in range(0, step_bytes, _CACHE_LINE):
-                    prefetch(stored, PREFETCH_BYTES + line)
-                for k in range(step):
-                    weight = load_interleaved(as_elements(stored), k)
-                    for column in range(columns):
-                        n = tile * columns + column
-                        sums[n] = fma(weight, load_packed(values + offsets[column], k), sums[n])
+                stored = segment + (tile_bytes * tile + i * block_bytes)
+                if k * LANES * element_bytes % _CACHE_LINE == 0:
+                    prefetch(stored, PREFETCH_BYTES + k * LANES * element_bytes)
+                weight = load_interleaved(as_elements(stored), k)
+                for column in range(columns):
+                    n = tile * columns + column
+                    sums[n] = fma(weight, load_packed(inputs + block_words * i + offsets[column], k), sums[n])
 
-    return add_segment, steps * step_bytes
+    return add_block, block_bytes

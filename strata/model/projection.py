@@ -33,6 +33,8 @@ def _tiles(target: Target, weight_type: str, width: int) -> int:
     """The tiles that a team multiplies with each load of the input."""
     if width > MAX_WINDOW:
         return target.max_tiles
+    if weight_type in ("Q5_K", "Q6_K"):  # Two tiles of their codes take too many registers.
+        return 1
     # Looking up a table leaves less time for loading, even at one column.
     return min(2, target.max_tiles) if width > 2 or (width == 1 and weight_type.startswith("IQ4")) else 1
 

@@ -140,6 +140,7 @@ class SyclDevice(Device):
         )
 
         def replay() -> None:
+            # Naming `arrays` here keeps alive what the table points to.
             done = loop(table.ctypes.data, len(arrays), self._handle, forget, submit)
             if done < len(launches):
                 raise RuntimeError(f"{self.name} refused to launch {launches[done].kernel}")

@@ -11,7 +11,7 @@ from strata.measure.recipe import Recipe, Weight, matrix, norm
 
 _STREAMS, _EXPERTS_USED, _INTERVAL, _TAPS = 4, 10, 4, 4
 _INDEXER_HEADS, _BLOCK_SIZE = 4, 4
-_PLE_LAYER, _NGRAM_HEADS = 1, 8
+_PLE_LAYER = 1
 _MULTIPLIERS = (23703573157769, 20109073645365, 8052911324071)
 
 
@@ -60,11 +60,15 @@ class _Sizes:
     state_size: int = 128
     indexer_size: int = 128
     top_k: int = 2048
-    table_width: int = 160
 
 
 def _sizes(recipe: Recipe) -> _Sizes:
-    return _Sizes() if recipe.width >= 2560 else _Sizes(64, 2, 4, 32, 32, 48, 32)
+    return _Sizes() if recipe.width >= 2560 else _Sizes(64, 2, 4, 32, 32, 48)
+
+
+def _num_ngram_heads(recipe: Recipe) -> int:
+    """Over all orders. Their rows add up to the model's width, as llama.cpp demands, and each is whole blocks of 32."""
+    return 8 if recipe.width % 512 else 16
 
 
 def _is_recurrent(layer: int) -> bool:
@@ -72,7 +76,7 @@ def _is_recurrent(layer: int) -> bool:
 
 
 def settings(recipe: Recipe) -> dict[str, Any]:
-    s, num_heads = _sizes(recipe), (len(_MULTIPLIERS) - 1) * _NGRAM_HEADS
+    s, num_heads = _sizes(recipe), _num_ngram_heads(recipe)
     head_rows = recipe.table_rows // num_heads
     ratios = [0 if _is_recurrent(layer) else _BLOCK_SIZE for layer in range(recipe.layers)]
     return {
@@ -96,10 +100,10 @@ def settings(recipe: Recipe) -> dict[str, Any]:
         "expert_shared_feed_forward_length": recipe.ffn,
         "ple.layers": np.array([min(_PLE_LAYER, recipe.layers - 1)]),
         "ple.ngram_size": len(_MULTIPLIERS),
-        "ple.heads_per_ngram": _NGRAM_HEADS,
+        "ple.heads_per_ngram": num_heads // (len(_MULTIPLIERS) - 1),
         "ple.conv_kernel": _TAPS,
         "ple.eos_token_id": 1,
-        "embedding_length_per_layer_input": s.table_width,
+        "embedding_length_per_layer_input": recipe.width // num_heads,
         "ple.layer_multipliers": np.array(_MULTIPLIERS, np.uint64),
         "ple.head_vocab_sizes": np.full(num_heads, head_rows, np.uint64),
         "ple.head_offsets": np.arange(num_heads, dtype=np.uint64) * np.uint64(head_rows),
@@ -136,7 +140,7 @@ def _untyped_weights(recipe: Recipe) -> Iterator[tuple[int, Weight]]:
     for layer in range(recipe.layers):
         for weight in _layer(recipe, s, layer):
             yield layer, weight._replace(name=f"blk.{layer}.{weight.name}")
-    yield 0, Weight("per_layer_token_embd.weight", (recipe.table_rows, s.table_width), std=1)
+    yield 0, Weight("per_layer_token_embd.weight", (recipe.table_rows, width // _num_ngram_heads(recipe)), std=1)
 
 
 def _hyper(name: str, width: int, s: _Sizes) -> Iterator[Weight]:
@@ -149,9 +153,8 @@ def _layer(recipe: Recipe, s: _Sizes, layer: int) -> Iterator[Weight]:
     """A block's input has about half the size of a normed row, which the first matrices' gains make up for."""
     width, inner, row_width = recipe.width, recipe.ffn, _STREAMS * recipe.width
     if layer == min(_PLE_LAYER, recipe.layers - 1):
-        gathered = (len(_MULTIPLIERS) - 1) * _NGRAM_HEADS * s.table_width
-        yield matrix("ple_key.weight", row_width, gathered)
-        yield matrix("ple_value.weight", width, gathered, gain=0.5)
+        yield matrix("ple_key.weight", row_width, width)
+        yield matrix("ple_value.weight", width, width, gain=0.5)
         yield from (norm(f"ple_norm_{name}.weight", row_width) for name in ("key", "query", "conv"))
         yield Weight("ple_conv1d.weight", (row_width, _TAPS), std=0.2, type="F32")
     for name in ("hc_attn", "hc_ffn"):

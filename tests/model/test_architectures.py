@@ -129,8 +129,8 @@ def test_ngram_rows_are_exact_with_the_real_constants():
     [
         ("misconverted: layer 3", {"attention.compress_ratios": np.zeros(4, int)}, {}),
         ("per_layer_token_embd.weight is missing", {}, {"per_layer_token_embd.weight": None}),
-        ("do not fit the 4096 rows", {"ple.head_offsets": np.full(16, 4000, np.uint64)}, {}),
-        ("do not describe 16 heads", {"ple.layer_multipliers": np.ones(2, np.uint64)}, {}),
+        ("do not fit the 4096 rows", {"ple.head_offsets": np.full(8, 4000, np.uint64)}, {}),
+        ("do not describe 8 heads", {"ple.layer_multipliers": np.ones(2, np.uint64)}, {}),
         ("ple.layers must hold whole numbers", {"ple.layers": "one"}, {}),
         ("30 of its 24 experts", {"expert_used_count": 30}, {}),
         ("ssm.state_size is 24", {"ssm.state_size": 24}, {}),

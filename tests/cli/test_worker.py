@@ -93,7 +93,8 @@ def test_a_malformed_message_is_refused_and_the_worker_lives_on(back, reason):
 
 
 def test_digests_follow_each_slot_and_layer(back):
-    empty = [hashlib.sha256().digest()] * 2
+    # A layer digests the digests of its blocks, and this one has a single block with state.
+    empty = [hashlib.sha256(hashlib.sha256().digest()).digest()] * 2
     with connect(back) as stage:
         assert stage.digests(0) == empty
         stage.run(prompt_batch(slot=1))

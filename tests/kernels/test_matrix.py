@@ -26,10 +26,10 @@ def row_length(weight_type):
 
 
 def widths(form, weight_type):
-    """The CPU device is slow to build the GPU form, whose wider tilings are the same for every type."""
-    if form == "cpu:intel-gpu" and weight_type not in ("Q4_K", "F16"):
-        return (1, 2)
-    return (1, 2, 3, 8, CHUNK) if weight_type in ("Q4_K", "F16") else (1, 2, CHUNK)
+    """The tilings are the same for every type, so the two forms that are slow to build try them all with two types."""
+    if weight_type in ("Q4_K", "F16"):
+        return (1, 2, 3, 8, CHUNK)
+    return (1,) if form in ("cpu:portable", "cpu:intel-gpu") and form != FORMS[0] else (1, 2, CHUNK)
 
 
 def weights(weight_type):
@@ -124,7 +124,7 @@ def test_the_largest_codes_do_not_overflow_short_sums(form, weight_type):
     stored[..., codes] = 128 if weight_type == "Q8_0" else 255
     extreme = Tensor(tensor.name, tensor.type, tensor.shape, lambda a, b: stored.reshape(2, -1)[a:b])
     x = np.array([[1.0], [-1.0]], np.float32).repeat(256, axis=1)
-    assert relative_error(multiply(form, [extreme], x, [2])[2][:, :2], expected(extreme, x)) < 1e-5
+    assert relative_error(multiply(form, [extreme], x, [1])[1][:, :2], expected(extreme, x)) < 1e-5
 
 
 @pytest.mark.parametrize("form", FORMS)

@@ -11,6 +11,7 @@ from strata.kernels.lanes import (
     Words,
     float_of_half,
     uniform,
+    where,
 )
 
 
@@ -89,7 +90,7 @@ def _exchanged(bits: Ints, mask: Int, distance: Int) -> Ints:
 def decode_q2_0(block: Bytes, part: Int, codes: Registers, grid: Words) -> Affine:
     for half in range(2):
         # A byte holds four neighbours. Transposing a word's 4 x 4 codes puts them in four bytes.
-        packed = word(block, half) if part == 0 else word(block, 2 + half)
+        packed = where(part == 0, word(block, half), word(block, 2 + half))
         packed = _exchanged(_exchanged(packed, 0x00CC00CC, 6), 0x0000F0F0, 12)
         for j in range(4):
             codes[4 * half + j] = packed >> 2 * j & 0x03030303

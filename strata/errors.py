@@ -10,3 +10,7 @@ class StrataError(Exception):
 def printable(text: str) -> str:
     """A file's or a peer's text, made unable to drive a terminal or to forge a line of the log."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text[:_MAX_TEXT_LENGTH])
+
+
+class StageLost(StrataError):
+    """The link to a worker has ended, and the state of its slots with it."""

@@ -4,7 +4,7 @@ import logging
 from argparse import Namespace
 from itertools import chain
 
-from strata.cli.options import open_model, stage_options
+from strata.cli.options import from_flags, open_model
 from strata.device.cache import compile_kernels, kernel_path
 from strata.device.choice import target_of
 from strata.device.plan import kernels_of
@@ -12,7 +12,7 @@ from strata.device.target import TARGETS
 from strata.main.head import HeadLayout
 from strata.measure.kernel_speed import timed_kernels
 from strata.model.layout import MATRIX_TYPES
-from strata.worker.stage import StageLayout
+from strata.worker.stage import StageLayout, StageOptions
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ def compile_ahead(arguments: Namespace) -> None:
         kernels = timed_kernels(target, arguments.types or MATRIX_TYPES)
     else:
         model = open_model(arguments.model)
-        stage = StageLayout(model, target, stage_options(arguments), 0, model.geometry.num_layers)
+        stage = StageLayout(model, target, from_flags(StageOptions, arguments), 0, model.geometry.num_layers)
         kernels = kernels_of(chain(*stage.launches.values(), *HeadLayout(model, target).launches.values()))
     num_compiled = compile_kernels(target, kernels)
     log.info("%d kernels for %s are ready; %d were compiled now", len(kernels), target.name, num_compiled)

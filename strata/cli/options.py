@@ -1,6 +1,8 @@
 """From parsed arguments to the model and the frozen options that the rest of Strata takes."""
 
+import inspect
 from argparse import Namespace
+from typing import TypeVar
 
 from strata.main.placement import Placement
 from strata.measure.synth import SYNTH_PREFIX, synthetic_model
@@ -9,20 +11,18 @@ from strata.model.gguf_reader import open_gguf
 from strata.model.hub import DEFAULT_MODEL, locate_model
 from strata.worker.stage import StageOptions
 
+_Options = TypeVar("_Options")
+
 
 def open_model(name: str | None) -> Model:
     name = DEFAULT_MODEL if name is None else name
     return Model(synthetic_model(name) if name.startswith(SYNTH_PREFIX) else open_gguf(locate_model(name)))
 
 
-def stage_options(arguments: Namespace) -> StageOptions:
-    return StageOptions(
-        max_context=arguments.max_context,
-        num_slots=arguments.batch,
-        prefill=arguments.prefill,
-        kv_type=arguments.kv,
-        reserve_mib=arguments.vram_reserve_mib,
-    )
+def from_flags(kind: type[_Options], arguments: Namespace) -> _Options:
+    """Options whose fields are named as the flags' destinations. A flag that is absent or None leaves the default."""
+    given = {name: value for name, value in vars(arguments).items() if value is not None}
+    return kind(**{name: given[name] for name in inspect.signature(kind).parameters if name in given})
 
 
 def placement(arguments: Namespace) -> Placement:
@@ -35,5 +35,5 @@ def placement(arguments: Namespace) -> Placement:
         num_local_workers=num_local_workers,
         remote_stages=arguments.remote_stage,
         layer_split=arguments.layer_split,
-        stage=stage_options(arguments),
+        stage=from_flags(StageOptions, arguments),
     )

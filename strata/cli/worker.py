@@ -28,15 +28,15 @@ def work(arguments: Namespace) -> None:
 
 def _serve(arguments: Namespace, on_ready: Callable[[str], None], **link_options: None) -> None:
     # These imports are slow, and come after an owned worker has begun to watch its owner.
-    from strata.cli.options import open_model, stage_options
+    from strata.cli.options import from_flags, open_model
     from strata.device.choice import open_device
     from strata.worker.daemon import serve
-    from strata.worker.stage import DeviceStage
+    from strata.worker.stage import DeviceStage, StageOptions
 
     def load() -> DeviceStage:
         model = open_model(arguments.model)
         begin, end = arguments.stage_begin, arguments.stage_end or model.geometry.num_layers
-        stage = DeviceStage(model, open_device(arguments.device), stage_options(arguments), begin, end)
+        stage = DeviceStage(model, open_device(arguments.device), from_flags(StageOptions, arguments), begin, end)
         log.info("layers [%d, %d) of %s, on %s", begin, end, stage.info.model_name, stage.info.device)
         return stage
 

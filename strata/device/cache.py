@@ -5,6 +5,7 @@ import importlib.util
 import json
 import logging
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -36,7 +37,7 @@ _MAX_COMPILERS, _KERNELS_PER_COMPILER = 8, 3
 
 def kernel_path(target: Target, kernel: Kernel) -> Path:
     """Where the compiled kernel is, or will be."""
-    key = hashlib.sha256(f"{_source_digest()} {kernel}".encode()).hexdigest()[:20]
+    key = hashlib.sha256(f"{_source_digest(kernel.name.rpartition('.')[0])} {kernel}".encode()).hexdigest()[:20]
     return cache_folder("kernels") / target.name / f"{kernel.name}-{key}{target.suffix}"
 
 
@@ -69,10 +70,18 @@ def _missing(target: Target, kernels: list[Kernel]) -> list[Kernel]:
 
 
 @cache
-def _source_digest() -> str:
+def _source_digest(module: str) -> str:
+    """Of the compiler, a module of `strata.kernels`, and all of that package that they import."""
     package = Path(__file__).parents[1]
-    sources = sorted([*(package / "kernels").rglob("*.py"), *(package / "device" / "compiler").glob("*.py")])
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+    kernels = package / "kernels"
+    sources, waiting = {}, [kernels / f"{module}.py", *(package / "device" / "compiler").glob("*.py")]
+    for path in waiting:
+        if path not in sources:
+            sources[path] = path.read_bytes()
+            for name in re.findall(rb"^from strata\.kernels\.(\w+)", sources[path], re.M):
+                imported = kernels / name.decode()
+                waiting += imported.glob("*.py") if imported.is_dir() else [imported.with_suffix(".py")]
+    return hashlib.sha256(b"".join(sources[path] for path in sorted(sources))).hexdigest()
 
 
 def _compile_in_parallel(target: Target, kernels: list[Kernel]) -> None:

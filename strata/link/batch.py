@@ -16,6 +16,9 @@ class Span:
     A stage first empties the slot if `reset` is set, then makes its oldest `num_accepted` uncertain rows certain and
     forgets its newest `num_dropped`. The new rows follow what is left, and `position` must say so. The first
     `num_certain` of them are certain, and the last `num_returned` come back. A span with no rows only commits.
+
+    Checkpoints are numbered from 1, and 0 is none. `restore` stands in for `reset`: the slot starts as that checkpoint.
+    `save` stores the slot as it is after the span, when it may hold no uncertain row, in place of that checkpoint.
     """
 
     slot: int
@@ -26,18 +29,22 @@ class Span:
     num_accepted: int = 0
     num_dropped: int = 0
     reset: bool = False
+    restore: int = 0
+    save: int = 0
 
 
 @dataclass(frozen=True)
 class Batch:
     """Spans of distinct slots, and their rows in the same order: float32, (sum of `num_rows`, input width).
 
-    Only a pipeline takes `table_rows`. It appends them to the rows of each stage that wants them.
+    Only a pipeline takes `table_rows`. It appends them to the rows of each stage that wants them. The checkpoints
+    in `forget` are dropped before any span is applied.
     """
 
     spans: tuple[Span, ...]
     rows: np.ndarray
     table_rows: np.ndarray | None = None
+    forget: tuple[int, ...] = ()
 
     @property
     def num_returned(self) -> int:
@@ -50,6 +57,9 @@ class StageInfo:
 
     It returns rows of `row_width` and takes rows of `input_width`: an embedding for layer 0, else a hidden row, and
     after that `table_width` values of the model's n-gram table if one of its layers reads them.
+
+    It has room for `num_checkpoints`, and for `cache_tokens` of K/V beyond what full slots need. `memory_bytes` is what
+    it has allocated.
     """
 
     model_name: str
@@ -65,6 +75,9 @@ class StageInfo:
     device: str
     input_width: int
     table_width: int = 0
+    num_checkpoints: int = 0
+    cache_tokens: int = 0
+    memory_bytes: int = 0
 
 
 class Stage(Protocol):

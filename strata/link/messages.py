@@ -58,7 +58,7 @@ def encode_batch(batch: Batch, info: StageInfo) -> Iterator[bytes]:
     if batch.rows.shape != shape:
         raise StrataError(f"the batch's spans need rows of shape {shape}, and its rows have {batch.rows.shape}.")
     spans = [pb.Span(**vars(span)) for span in batch.spans]
-    return _with_rows(pb.Request(batch=pb.Batch(spans=spans)), batch.rows)
+    return _with_rows(pb.Request(batch=pb.Batch(spans=spans, forget=batch.forget)), batch.rows)
 
 
 def decode_batch(request: pb.Request, following: Iterator[bytes], info: StageInfo) -> Batch:
@@ -68,7 +68,8 @@ def decode_batch(request: pb.Request, following: Iterator[bytes], info: StageInf
         raise StrataError(f"a batch has {len(request.batch.spans)} spans, and the worker {info.num_slots} slots.")
     spans = tuple(Span(*(getattr(span, name) for name in _SPAN_FIELDS)) for span in request.batch.spans)
     _check_limits(spans, info)
-    return Batch(spans, _read_rows(request, following, sum(span.num_rows for span in spans), info.input_width))
+    rows = _read_rows(request, following, sum(span.num_rows for span in spans), info.input_width)
+    return Batch(spans, rows, forget=tuple(request.batch.forget))
 
 
 def encode_result(rows: np.ndarray, compute_s: float) -> Iterator[bytes]:

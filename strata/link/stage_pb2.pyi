@@ -42,7 +42,7 @@ class Hello(_message.Message):
     def __init__(self, protocol_version: _Optional[int] = ..., stage: _Optional[_Union[StageInfo, _Mapping]] = ...) -> None: ...
 
 class StageInfo(_message.Message):
-    __slots__ = ("model_name", "architecture", "model_fingerprint", "num_layers", "row_width", "begin", "end", "max_context", "num_slots", "kv_type", "device", "input_width", "table_width")
+    __slots__ = ("model_name", "architecture", "model_fingerprint", "num_layers", "row_width", "begin", "end", "max_context", "num_slots", "kv_type", "device", "input_width", "table_width", "num_checkpoints", "cache_tokens", "memory_bytes")
     MODEL_NAME_FIELD_NUMBER: _ClassVar[int]
     ARCHITECTURE_FIELD_NUMBER: _ClassVar[int]
     MODEL_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
@@ -56,6 +56,9 @@ class StageInfo(_message.Message):
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     INPUT_WIDTH_FIELD_NUMBER: _ClassVar[int]
     TABLE_WIDTH_FIELD_NUMBER: _ClassVar[int]
+    NUM_CHECKPOINTS_FIELD_NUMBER: _ClassVar[int]
+    CACHE_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
     model_name: str
     architecture: str
     model_fingerprint: str
@@ -69,16 +72,21 @@ class StageInfo(_message.Message):
     device: str
     input_width: int
     table_width: int
-    def __init__(self, model_name: _Optional[str] = ..., architecture: _Optional[str] = ..., model_fingerprint: _Optional[str] = ..., num_layers: _Optional[int] = ..., row_width: _Optional[int] = ..., begin: _Optional[int] = ..., end: _Optional[int] = ..., max_context: _Optional[int] = ..., num_slots: _Optional[int] = ..., kv_type: _Optional[str] = ..., device: _Optional[str] = ..., input_width: _Optional[int] = ..., table_width: _Optional[int] = ...) -> None: ...
+    num_checkpoints: int
+    cache_tokens: int
+    memory_bytes: int
+    def __init__(self, model_name: _Optional[str] = ..., architecture: _Optional[str] = ..., model_fingerprint: _Optional[str] = ..., num_layers: _Optional[int] = ..., row_width: _Optional[int] = ..., begin: _Optional[int] = ..., end: _Optional[int] = ..., max_context: _Optional[int] = ..., num_slots: _Optional[int] = ..., kv_type: _Optional[str] = ..., device: _Optional[str] = ..., input_width: _Optional[int] = ..., table_width: _Optional[int] = ..., num_checkpoints: _Optional[int] = ..., cache_tokens: _Optional[int] = ..., memory_bytes: _Optional[int] = ...) -> None: ...
 
 class Batch(_message.Message):
-    __slots__ = ("spans",)
+    __slots__ = ("spans", "forget")
     SPANS_FIELD_NUMBER: _ClassVar[int]
+    FORGET_FIELD_NUMBER: _ClassVar[int]
     spans: _containers.RepeatedCompositeFieldContainer[Span]
-    def __init__(self, spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ...) -> None: ...
+    forget: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., forget: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Span(_message.Message):
-    __slots__ = ("slot", "position", "num_rows", "num_certain", "num_returned", "num_accepted", "num_dropped", "reset")
+    __slots__ = ("slot", "position", "num_rows", "num_certain", "num_returned", "num_accepted", "num_dropped", "reset", "restore", "save")
     SLOT_FIELD_NUMBER: _ClassVar[int]
     POSITION_FIELD_NUMBER: _ClassVar[int]
     NUM_ROWS_FIELD_NUMBER: _ClassVar[int]
@@ -87,6 +95,8 @@ class Span(_message.Message):
     NUM_ACCEPTED_FIELD_NUMBER: _ClassVar[int]
     NUM_DROPPED_FIELD_NUMBER: _ClassVar[int]
     RESET_FIELD_NUMBER: _ClassVar[int]
+    RESTORE_FIELD_NUMBER: _ClassVar[int]
+    SAVE_FIELD_NUMBER: _ClassVar[int]
     slot: int
     position: int
     num_rows: int
@@ -95,7 +105,9 @@ class Span(_message.Message):
     num_accepted: int
     num_dropped: int
     reset: bool
-    def __init__(self, slot: _Optional[int] = ..., position: _Optional[int] = ..., num_rows: _Optional[int] = ..., num_certain: _Optional[int] = ..., num_returned: _Optional[int] = ..., num_accepted: _Optional[int] = ..., num_dropped: _Optional[int] = ..., reset: bool = ...) -> None: ...
+    restore: int
+    save: int
+    def __init__(self, slot: _Optional[int] = ..., position: _Optional[int] = ..., num_rows: _Optional[int] = ..., num_certain: _Optional[int] = ..., num_returned: _Optional[int] = ..., num_accepted: _Optional[int] = ..., num_dropped: _Optional[int] = ..., reset: bool = ..., restore: _Optional[int] = ..., save: _Optional[int] = ...) -> None: ...
 
 class Result(_message.Message):
     __slots__ = ("compute_s",)

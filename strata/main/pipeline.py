@@ -122,4 +122,4 @@ def _stage_batch(info: StageInfo, is_last: bool, batch: Batch, rows: np.ndarray)
     spans = batch.spans if is_last else tuple(replace(span, num_returned=span.num_rows) for span in batch.spans)
     if info.table_width and batch.table_rows is not None:
         rows = np.hstack([rows, batch.table_rows])
-    return Batch(spans, rows)
+    return Batch(spans, rows, forget=batch.forget)

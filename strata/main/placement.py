@@ -46,16 +46,7 @@ class Placement:
         return split_ranges(self.layer_split or [num_layers * n // count for n in range(count)], count, num_layers)
 
     def worker_arguments(self) -> list[str]:
-        stage = self.stage
-        flags = {
-            "device": self.device,
-            "max-context": stage.max_context,
-            "batch": stage.num_slots,
-            "prefill": stage.prefill,
-            "kv": stage.kv_type,
-            "vram-reserve-mib": stage.reserve_mib,
-        }
-        return [f"--{name}={value}" for name, value in flags.items()]
+        return [f"--device={self.device}", *self.stage.flags()]
 
 
 def open_parts(model: Model, placement: Placement, cleanup: ExitStack) -> tuple[list[Stage], Head]:

@@ -32,6 +32,19 @@ class StageOptions:
     prefill: int = 512
     kv_type: str = "fp16"
     reserve_mib: int = 0
+    num_checkpoints: int = 0
+    cache_tokens: int = 0
+
+    def flags(self) -> list[str]:
+        """What gives a worker these options."""
+        values = {
+            "max-context": self.max_context,
+            "batch": self.num_slots,
+            "prefill": self.prefill,
+            "kv": self.kv_type,
+            "vram-reserve-mib": self.reserve_mib,
+        }
+        return [f"--{name}={value}" for name, value in values.items()]
 
 
 def describe(model: Model, options: StageOptions, begin: int, end: int, device_name: str) -> StageInfo:

@@ -28,7 +28,7 @@ def test_only_missing_kernels_are_compiled_and_a_warm_cache_needs_no_compiler(mo
 
 def test_the_key_has_the_target_the_options_and_the_source(monkeypatch):
     paths = {kernel_path(target, kernel) for target in TARGETS.values() for kernel in (INT8, FLOATS)}
-    monkeypatch.setattr(cache, "_source_digest", lambda: "edited")
+    monkeypatch.setattr(cache, "_source_digest", lambda module: "edited")
     assert len(paths | {kernel_path(TARGET, INT8)}) == 2 * len(TARGETS) + 1
 
 

@@ -1,0 +1,29 @@
+"""The flags of `strata bench`."""
+
+import argparse
+from pathlib import Path
+
+from strata.cli.flags.engine import add_engine
+from strata.cli.flags.values import MODEL_HELP, list_of, whole
+
+
+def _shape(text: str) -> tuple[int, int]:
+    rows, _, length = text.partition("x")
+    return whole(1, 2**21)(rows), whole(1, 2**18)(length)
+
+
+def add_bench(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", nargs="?", metavar="MODEL", help=MODEL_HELP)
+    add("-p", "--prompt-tokens", type=whole(1), default=512, metavar="N", help="(512)")
+    add("-n", "--decode-tokens", type=whole(1), default=256, metavar="N", help="(256)")
+    add("-r", "--repeats", type=whole(1), default=5, metavar="N", help="rounds; the median is reported (5)")
+    add("--llama-bench", type=Path, metavar="PATH", help="run llama.cpp's benchmark in every round too")
+    add("--also-workers", type=list_of(whole(0, 64)), default=(), metavar="N,...", help="other splits to compare")
+    add("--json", action="store_true", help="print every measurement as JSON")
+    add = parser.add_argument_group("single kernels").add_argument
+    add("--kernels", action="store_true", help="instead of a model, time matrix kernels against the bandwidth")
+    add("--types", type=list_of(str.upper), metavar="TYPE,...", help="(all)")
+    add("--shapes", type=list_of(_shape), default=((248320, 2560),), metavar="ROWSxLENGTH,...", help="(248320x2560)")
+    add("--columns", type=list_of(whole(1, 4096)), default=(1, 2, 4, 8), metavar="N,...", help="(1,2,4,8)")
+    add_engine(parser)

@@ -1,0 +1,15 @@
+"""The flags of `strata compile`."""
+
+import argparse
+
+from strata.cli.flags.stage import add_stage
+from strata.cli.flags.values import MODEL_HELP, list_of
+from strata.device.target import TARGETS
+
+
+def add_compile(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", nargs="?", metavar="MODEL", help=MODEL_HELP)
+    parser.add_argument("--target", choices=TARGETS, help="need not be present (default: that of --device)")
+    parser.add_argument("--kernels", action="store_true", help="instead, those that `strata bench --kernels` times")
+    parser.add_argument("--types", type=list_of(str.upper), metavar="TYPE,...", help="with --kernels (all)")
+    add_stage(parser)

@@ -5,23 +5,66 @@ from typing import Any
 
 from numba_dpex import kernel
 
+from strata.kernels.elementary import exp
 from strata.kernels.lanes import (
     Int,
     Reals,
+    Words,
     as_words,
     fma,
     lane,
     load,
+    max_across,
     maximum,
     minimum,
     row_at,
     span,
     spread,
     store,
+    sum_across,
     unit,
     where,
 )
-from strata.kernels.sizes import LANES, SHORTLIST_CLASSES, SHORTLIST_FIELDS
+from strata.kernels.sizes import LANES, ROW_COUNT, SHORTLIST_CLASSES, SHORTLIST_FIELDS
+
+# A GPU waits for memory once for this many loads.
+_LOADS_AT_ONCE = 8
+
+
+def peaks(stretch: int) -> Any:
+    """Three words for each `stretch` of a row's `count` logits: the best, its id, and the sum of exp(logit - best).
+
+    A tie goes to the lower id, and ids start at `first_id`. The best is NaN if any is not finite. A row of `out` has
+    `row_records` of those records, and a team writes one.
+    """
+
+    @kernel
+    def peaks(rows: Words, logits: Reals, out: Reals, count: Int, stride: Int, first_id: Int, row_records: Int) -> None:
+        num_stretches = (count + stretch - 1) // stretch
+        row, index = unit() // num_stretches, unit() % num_stretches
+        if row >= rows[ROW_COUNT]:
+            return
+        values, begin = row_at(logits, row, stride), index * stretch
+        end = minimum(begin + stretch, count)
+        best, best_id, fault = spread(-math.inf), spread(0), spread(0.0)
+        for start in span(begin, end, _LOADS_AT_ONCE * LANES):
+            for k in range(_LOADS_AT_ONCE):
+                token, stored = start + k * LANES + lane(), load(values, minimum(start + k * LANES, stride - LANES))
+                fault = fma(stored, 0.0, fault)
+                logit = where(token < end, stored, -math.inf)
+                best_id = where(logit > best, token, best_id)
+                best = maximum(logit, best)
+        peak, total = max_across(best), spread(0.0)
+        for start in span(begin, end, _LOADS_AT_ONCE * LANES):
+            for k in range(_LOADS_AT_ONCE):
+                token, stored = start + k * LANES + lane(), load(values, minimum(start + k * LANES, stride - LANES))
+                total += where(token < end, exp(stored - peak), 0.0)
+        record = out + (row * row_records + index) * 3
+        record[0] = peak + sum_across(fault)
+        as_words(record)[1] = first_id + end - max_across(where(best == peak, end - best_id, 0))
+        record[2] = sum_across(total)
+
+    return peaks
 
 
 def shortlist() -> Any:
@@ -30,17 +73,18 @@ def shortlist() -> Any:
     A tie goes to the lower id. The third logit is NaN if the class holds one that is not finite. `out` is
     (rows, SHORTLIST_FIELDS, SHORTLIST_CLASSES), and a lane takes one class of one row.
     """
-    loads_at_once = 8
 
     @kernel
-    def shortlist(logits: Reals, out: Reals, vocab_size: Int, stride: Int) -> None:
+    def shortlist(rows: Words, logits: Reals, out: Reals, vocab_size: Int, stride: Int) -> None:
         row, first_class = unit() * LANES // SHORTLIST_CLASSES, unit() * LANES % SHORTLIST_CLASSES
+        if row >= rows[ROW_COUNT]:
+            return
         values = row_at(logits, row, stride)
         best = second = third = spread(-math.inf)
         best_id = second_id = spread(0)
         fault = spread(0.0)
-        for start in span(first_class, vocab_size, loads_at_once * SHORTLIST_CLASSES):
-            for k in range(loads_at_once):
+        for start in span(first_class, vocab_size, _LOADS_AT_ONCE * SHORTLIST_CLASSES):
+            for k in range(_LOADS_AT_ONCE):
                 first = start + k * SHORTLIST_CLASSES
                 token, stored = first + lane(), load(values, minimum(first, stride - LANES))
                 fault = fma(stored, 0.0, fault)

@@ -1,6 +1,7 @@
 """The two ends of the model that the main process holds: tokens to rows, and rows to logits."""
 
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 
 import numpy as np
 
@@ -10,10 +11,13 @@ from strata.device.replay import Plans
 from strata.device.target import Target
 from strata.kernels.sizes import LANES, SHORTLIST_CLASSES, SHORTLIST_FIELDS
 from strata.model.architectures import Model
+from strata.model.peaks import Peaks, RowPeaks
+from strata.model.projection import MAX_WINDOW, plan_widths
 from strata.model.tensor_types import decode_picked_rows
 from strata.model.workspace import Workspace
 
-_MAX_ROWS = 32
+# Scoring a text reads the output matrix once for this many rows.
+_MIN_ROWS = 32
 
 
 def embed(model: Model, tokens: Sequence[int]) -> np.ndarray:
@@ -22,54 +26,90 @@ def embed(model: Model, tokens: Sequence[int]) -> np.ndarray:
 
 
 class HeadLayout:
-    """The head's buffers and launches for a target, with no device involved."""
+    """The head's buffers and launches for a target, with no device involved. A pass takes a window of every slot."""
 
-    def __init__(self, model: Model, target: Target) -> None:
-        block = model.head(target)
-        self.work = Workspace(target, model.geometry.row_width, _MAX_ROWS)
-        self.logits, self.stride = self.work.products(block.projection, _MAX_ROWS), block.projection.num_outputs
-        self.shortlist = Buffer(4 * SHORTLIST_FIELDS * SHORTLIST_CLASSES)
-        self.launches = {width: list(block.launches(self.work, width)) for width in (1, _MAX_ROWS)}
-        arguments = self.logits, self.shortlist, model.geometry.vocab_size, self.stride
-        self.launches[1].append(
-            self.work.independent(Kernel.of("head.shortlist"), SHORTLIST_CLASSES // LANES, *arguments)
-        )
+    def __init__(self, model: Model, target: Target, num_slots: int = 1) -> None:
+        block, self.vocab_size = model.head(target), model.geometry.vocab_size
+        max_rows = max(_MIN_ROWS, MAX_WINDOW * num_slots)
+        self.output = block.projection
+        self.work = work = Workspace(target, model.geometry.row_width, max_rows)
+        self.logits, self.stride = work.products(self.output, max_rows), self.output.num_outputs
+        self.peaks = Peaks([(self.logits, self.vocab_size, self.stride)], max_rows)
+        self.shortlists = Buffer(4 * max_rows * SHORTLIST_FIELDS * SHORTLIST_CLASSES)
+        shortlisting = work.rows, self.logits, self.shortlists, self.vocab_size, self.stride
+        self.launches = {
+            width: [
+                *block.launches(work, width),
+                *self.peaks.launches(work, width),
+                work.independent(Kernel.of("head.shortlist"), width * SHORTLIST_CLASSES // LANES, *shortlisting),
+            ]
+            for width in plan_widths(max_rows)
+        }
+
+
+class Scores:
+    """The logits of some rows, which stay on the device until the head's next pass. Little is downloaded unasked."""
+
+    def __init__(self, device: Device, layout: HeadLayout, num_rows: int) -> None:
+        self._device, self._layout, self._num_rows = device, layout, num_rows
+
+    def best(self, row: int, count: int | None) -> tuple[np.ndarray, np.ndarray]:
+        """Ids and logits among which are the row's `count` best, and a NaN if any logit is not finite.
+
+        The lower id ranks first among equals. The whole row is downloaded only if `count` is None, or if the device's
+        shortlist may have missed one.
+        """
+        if count == 1:
+            return self._peaks.ids[row : row + 1], self._peaks.logits[row : row + 1]
+        if count is not None:
+            fields = self._shortlists[row]
+            # No token outside the list beats the greatest third-best logit.
+            sure = fields[2:4] > fields[4].max()
+            if np.count_nonzero(sure) >= count:
+                return fields[:2].view(np.int32)[sure], fields[2:4][sure]
+        return np.arange(self._layout.vocab_size), self.logits(row)
+
+    def logits(self, row: int) -> np.ndarray:
+        """float32, (vocabulary,)."""
+        assert 0 <= row < self._num_rows
+        layout = self._layout
+        return self._device.read(layout.logits.at(4 * row * layout.stride), np.empty(layout.vocab_size, np.float32))
+
+    def log_total(self, row: int) -> float:
+        """The logarithm of the sum of exp(logit), which turns the row's logits into log-probabilities."""
+        return self._peaks.log_total(row)
+
+    @cached_property
+    def _peaks(self) -> RowPeaks:
+        return self._layout.peaks.read(self._device, self._num_rows)
+
+    @cached_property
+    def _shortlists(self) -> np.ndarray:
+        fields = np.empty((self._num_rows, SHORTLIST_FIELDS, SHORTLIST_CLASSES), np.float32)
+        return self._device.read(self._layout.shortlists, fields)
 
 
 class Head:
     """The final norm and the output matrix."""
 
-    def __init__(self, model: Model, device: Device, reserve_mib: int = 0) -> None:
-        self._device, self._vocab_size = device, model.geometry.vocab_size
-        self._layout = HeadLayout(model, device.target)
-        self._plans = Plans(device, self._layout.launches, reserve_mib)
+    def __init__(self, model: Model, device: Device, reserve_mib: int = 0, num_slots: int = 1) -> None:
+        self.device, self.layout = device, HeadLayout(model, device.target, num_slots)
+        self._plans = Plans(device, self.layout.launches, reserve_mib)
+        self.max_rows = self._plans.max_rows
+
+    def score(self, rows: np.ndarray) -> Scores:
+        """One pass over the last layer's `rows`, of any slots. It makes the scores of the pass before invalid."""
+        assert 0 < len(rows) <= self.max_rows
+        self.layout.work.upload(self.device, rows)
+        self._plans.replay(len(rows))
+        return Scores(self.device, self.layout, len(rows))
 
     def logits(self, rows: np.ndarray) -> Iterator[np.ndarray]:
-        """Each row's logits: float32, (vocabulary,)."""
-        for start in range(0, len(rows), _MAX_ROWS):
-            piece = rows[start : start + _MAX_ROWS]
-            self._replay(piece)
-            yield from self._read_logits(len(piece))
+        """The logits of each of any number of rows. The head may be used for others between two of them."""
+        for start in range(0, len(rows), self.max_rows):
+            piece = rows[start : start + self.max_rows]
+            scores = self.score(piece)
+            yield from [scores.logits(row) for row in range(len(piece))]
 
     def best(self, row: np.ndarray, count: int | None) -> tuple[np.ndarray, np.ndarray]:
-        """Ids and logits that include the row's `count` best with all their ties, and any that is not finite.
-
-        The whole row is read back only if `count` is None, or if the device's shortlist may have missed one.
-        """
-        self._replay(row[None])
-        if count is not None:
-            fields = np.empty((SHORTLIST_FIELDS, SHORTLIST_CLASSES), np.float32)
-            self._device.read(self._layout.shortlist, fields)
-            # No token outside the list beats the greatest third-best logit.
-            sure = fields[2:4] > fields[4].max()
-            if np.count_nonzero(sure) >= count:
-                return fields[:2].view(np.int32)[sure], fields[2:4][sure]
-        return np.arange(self._vocab_size), self._read_logits(1)[0]
-
-    def _replay(self, rows: np.ndarray) -> None:
-        self._layout.work.upload(self._device, rows)
-        self._plans.replay(len(rows))
-
-    def _read_logits(self, num_rows: int) -> np.ndarray:
-        logits = np.empty((num_rows, self._layout.stride), np.float32)
-        return self._device.read(self._layout.logits, logits)[:, : self._vocab_size]
+        return self.score(row[None]).best(0, count)

@@ -8,6 +8,7 @@ from strata.kernels.sizes import BLOCK
 from strata.model.architectures.qwen35 import is_recurrent
 from strata.model.blocks import Front
 from strata.model.builder import Builder
+from strata.model.file import ModelFile
 from strata.model.geometry import MAX_HEAD_SIZE, positive, unusable, whole_numbers
 from strata.model.hyper import HyperProjection, HyperRead, HyperWrite
 from strata.model.indexer import IndexerSizes
@@ -27,11 +28,21 @@ def layer(build: Builder, index: int) -> Layer:
         else build.attention(prefix, read, far_pairs=True, head_norms=True, gated=True, sparse=_indexer(build, index))
     )
     blocks = mixer, build.experts(prefix, partial(HyperProjection, second), shared=True), HyperWrite(second)
-    return Layer(_ple(build, prefix), *blocks) if index in whole_numbers(build.file, "ple.layers") else Layer(*blocks)
+    return Layer(_ple(build, index), *blocks) if table_width(build.file, index) else Layer(*blocks)
 
 
 def head(build: Builder) -> Front:
     return build.head(partial(HyperProjection, _read(build, "", "output_hc", writes=False)))
+
+
+def table_width(file: ModelFile, index: int) -> int:
+    """How many values of the n-gram table a layer takes with each row. The table itself need not be there."""
+    if index not in whole_numbers(file, "ple.layers"):
+        return 0
+    num_heads = (positive(file, "ple.ngram_size") - 1) * positive(file, "ple.heads_per_ngram")
+    if not num_heads:
+        raise unusable(file, "its ple.ngram_size is 1, and an n-gram has at least 2 tokens")
+    return num_heads * positive(file, "embedding_length_per_layer_input")
 
 
 def table(build: Builder) -> NgramTable | None:
@@ -92,12 +103,12 @@ def _indexer(build: Builder, index: int) -> IndexerSizes | None:
     return IndexerSizes(num_heads, size, block_size, top_k // block_size)
 
 
-def _ple(build: Builder, prefix: str) -> Ple:
-    g, tensors, ngrams = build.geometry, build.tensors, table(build)
-    assert ngrams
+def _ple(build: Builder, index: int) -> Ple:
+    prefix = f"blk.{index}."
+    g, tensors, width = build.geometry, build.tensors, table_width(build.file, index)
     key_value = build.projection(
-        tensors.matrix(f"{prefix}ple_key.weight", g.row_width, ngrams.width),
-        tensors.matrix(f"{prefix}ple_value.weight", g.width, ngrams.width),
+        tensors.matrix(f"{prefix}ple_key.weight", g.row_width, width),
+        tensors.matrix(f"{prefix}ple_value.weight", g.width, width),
     )
     gains = np.array(
         [tensors.values(f"{prefix}ple_norm_{name}.weight", g.row_width) for name in ("key", "query", "conv")]
@@ -107,7 +118,7 @@ def _ple(build: Builder, prefix: str) -> Ple:
         key_value,
         gains.reshape(3, g.num_streams, g.width),
         taps,
-        len(ngrams.multipliers),
+        positive(build.file, "ple.ngram_size"),
         g.epsilon,
         build.pages.num_slots,
     )

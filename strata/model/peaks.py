@@ -1,0 +1,49 @@
+"""The greatest logit of each row and its share of the probability, from a few words for each stretch of the row."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from strata.device.device import Device
+from strata.device.plan import Buffer, Kernel, Launch, Place
+from strata.model.workspace import Workspace
+
+# Changing this changes the order of the sum behind a log-probability.
+_STRETCH = 1024
+_RECORD = np.dtype([("logit", np.float32), ("id", np.int32), ("total", np.float32)])
+
+
+class RowPeaks:
+    """`ids` and `logits` have each row's best, the lower id among equals. The logit is NaN if any is not finite."""
+
+    def __init__(self, records: np.ndarray) -> None:
+        self._records = records
+        best = records[np.arange(len(records)), records["logit"].argmax(axis=1)]
+        self.ids, self.logits = best["id"], best["logit"]
+
+    def log_total(self, row: int) -> float:
+        """The logarithm of the sum of exp(logit)."""
+        records, peak = self._records[row], float(self.logits[row])
+        return peak + math.log((np.exp(records["logit"].astype(np.float64) - peak) * records["total"]).sum())
+
+
+class Peaks:
+    """Of rows that come in `parts`: where a part's logits are, how many it has, and its stride. Ids run on through
+    the parts."""
+
+    def __init__(self, parts: Sequence[tuple[Place, int, int]], max_rows: int) -> None:
+        self._parts = parts
+        self._num_stretches = sum(-(-count // _STRETCH) for _, count, _ in parts)
+        self._records = Buffer(max_rows * self._num_stretches * _RECORD.itemsize)
+
+    def launches(self, work: Workspace, width: int) -> Iterator[Launch]:
+        out, first_id = self._records.at(0), 0
+        for logits, count, stride in self._parts:
+            num_stretches = -(-count // _STRETCH)
+            arguments = work.rows, logits, out, count, stride, first_id, self._num_stretches
+            yield work.independent(Kernel.of("head.peaks", stretch=_STRETCH), width * num_stretches, *arguments)
+            out, first_id = out.at(num_stretches * _RECORD.itemsize), first_id + count
+
+    def read(self, device: Device, num_rows: int) -> RowPeaks:
+        return RowPeaks(device.read(self._records, np.empty((num_rows, self._num_stretches), _RECORD)))

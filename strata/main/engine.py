@@ -1,18 +1,25 @@
 """One conversation through a chain of stages and the head: read a prompt, then decode or score."""
 
 import hashlib
+import time
 from collections.abc import Collection, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Self
 
 import numpy as np
 
 from strata.errors import StrataError
 from strata.link.batch import Batch, Span
+from strata.main.decoding import DecodingOptions
+from strata.main.generation import Generation
 from strata.main.head import embed
 from strata.main.pipeline import Pipeline
 from strata.main.placement import Placement, open_parts
+from strata.main.request import Finished, GenerationFailed, QueueFull, Reading, Request, Token, Unavailable
 from strata.main.sampler import SamplingOptions, num_candidates, pick
+from strata.main.status import StageStatus, Status, Totals
 from strata.model.architectures import Model
 
 _SLOT = 0
@@ -37,7 +44,10 @@ def check_tokens(model: Model, tokens: Sequence[int], max_context: int, answer_r
 class Engine:
     """A model, loaded as `placement` says. Use it in a `with` block, from one thread."""
 
-    def __init__(self, model: Model, placement: Placement) -> None:
+    def __init__(self, model: Model, placement: Placement, decoding: DecodingOptions = DecodingOptions()) -> None:
+        self._decoding, self._totals, self._is_draining = decoding, Totals(), False
+        self._thread = ThreadPoolExecutor(1)
+        self._open: set[Future[None]] = set()
         self.model = model
         self.max_context, self._prefill = placement.stage.max_context, placement.stage.prefill
         with ExitStack() as cleanup:
@@ -52,7 +62,63 @@ class Engine:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._is_draining = True
+        self._thread.shutdown(wait=False, cancel_futures=True)
         self._cleanup.close()
+
+    def drain(self, timeout_s: float | None = None) -> bool:
+        self._is_draining = True
+        return not wait(self._open.copy(), timeout_s).not_done
+
+    def submit(self, request: Request) -> Generation:
+        check_tokens(self.model, request.prompt, self.max_context, answer_room=1)
+        if self._is_draining:
+            raise Unavailable("The engine is shutting down.")
+        if len(self._open) > self._decoding.max_queue:
+            raise QueueFull("The queue is full. Try again later, or raise --max-queue.")
+        generation = Generation(request)
+        future = self._thread.submit(self._answer, generation)
+        self._open.add(future)
+        future.add_done_callback(self._open.discard)
+        return generation
+
+    def status(self) -> Status:
+        infos, num_open = [stage.info for stage in self.pipeline.stages], len(self._open)
+        stages = tuple(StageStatus(i.begin, i.end, None, i.device, i.memory_bytes) for i in infos)
+        counts = max(num_open - 1, 0), self._decoding.max_queue, 1, min(num_open, 1), 0, 0
+        return Status("draining" if self._is_draining else "ready", None, 0, 0, *counts, replace(self._totals), stages)
+
+    def _answer(self, generation: Generation) -> None:
+        request, history, start = generation.request, list(generation.request.prompt), time.perf_counter()
+        end = Finished("length", len(history))
+        generation.deliver([Reading(0, 0, len(history))])
+        try:
+            while len(history) < min(end.num_prompt + request.max_tokens, self.max_context):
+                if generation.is_cancelled:
+                    end = replace(end, reason="cancelled")
+                    break
+                (logits,) = self._head.logits(self._last_row(history)[None])
+                allowed = request.constraint.allowed() if request.constraint else None
+                ids = np.arange(len(logits)) if allowed is None else np.flatnonzero(allowed)
+                history.append(token := pick(request.sampling, ids, logits[ids], history, len(history)))
+                event = Token(token)
+                if request.num_logprobs is not None:
+                    scores = logits - np.logaddexp.reduce(logits.astype(np.float64))
+                    top = np.argsort(-scores, kind="stable")[: request.num_logprobs].tolist()
+                    event = Token(token, float(scores[token]), tuple((n, float(scores[n])) for n in top))
+                generation.deliver([event])
+                if token in request.stop_ids:
+                    end = replace(end, reason="stop")
+                    break
+                if request.constraint:
+                    request.constraint.advance(token)
+            count = len(history) - end.num_prompt
+            generation.deliver([replace(end, num_generated=count, decode_s=time.perf_counter() - start)])
+        except Exception as error:
+            generation.deliver([GenerationFailed(str(error))])
 
     def generate(
         self, prompt: Sequence[int], max_tokens: int, sampling: SamplingOptions, stop_ids: Collection[int] = ()

@@ -32,12 +32,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _dispatch(argv: Sequence[str] | None) -> None:
     # Imported here, where Ctrl-C is already caught.
-    from strata.cli.parser import build_parser
+    from strata.cli.parser import parse_arguments
     from strata.progress import LogAboveBars
 
     logger = logging.getLogger("strata")
     logger.handlers = [LogAboveBars()]
     logger.setLevel(logging.INFO)
-    arguments = build_parser().parse_args(argv)
+    arguments = parse_arguments(sys.argv[1:] if argv is None else argv)
     module, _, function = arguments.handler.partition(":")
     getattr(importlib.import_module(f"strata.cli.{module}"), function)(arguments)

@@ -14,9 +14,10 @@ from strata.worker.stage import StageOptions
 _Options = TypeVar("_Options")
 
 
-def open_model(name: str | None) -> Model:
+def open_model(name: str | None, whole: bool = True) -> Model:
+    """Unless `whole`, the file may be a slice, or lack shards."""
     name = DEFAULT_MODEL if name is None else name
-    return Model(synthetic_model(name) if name.startswith(SYNTH_PREFIX) else open_gguf(locate_model(name)))
+    return Model(synthetic_model(name) if name.startswith(SYNTH_PREFIX) else open_gguf(locate_model(name), whole))
 
 
 def from_flags(kind: type[_Options], arguments: Namespace) -> _Options:

@@ -7,6 +7,9 @@ from typing import Any
 
 import numpy as np
 
+# The metadata that marks a slice, and gives its half-open range of layers.
+SLICE_KEYS = "strata.slice.begin", "strata.slice.end"
+
 
 @dataclass(frozen=True)
 class TensorType:
@@ -45,8 +48,17 @@ class Tensor:
 
 @dataclass(frozen=True)
 class ModelFile:
-    """A whole model, across all its shards. `source` is what another process passes as MODEL to open the same one."""
+    """A model, across its shards. `source` is what another process passes as MODEL to open the same one.
+
+    A worker's may be a `slice` of the layers, or lack the shards whose paths are in `missing_shards`.
+    """
 
     source: str
     metadata: Mapping[str, Any]
     tensors: Mapping[str, Tensor]
+    slice: tuple[int, int] | None = None
+    missing_shards: tuple[str, ...] = ()
+
+    @property
+    def is_whole(self) -> bool:
+        return not (self.slice or self.missing_shards)

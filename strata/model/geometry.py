@@ -18,7 +18,7 @@ MAX_HEAD_SIZE = 512
 class Geometry:
     """`width` is that of an embedding, and of each stream of a hidden row.
 
-    RoPE turns the first `rope_size` values of each head.
+    RoPE turns the first `rope_size` values of each head. `vocab_size` is 0 in a worker that lacks the embedding.
     """
 
     architecture: str
@@ -71,7 +71,7 @@ def read_geometry(model: ModelFile) -> Geometry:
     width, num_heads = number("embedding_length", int), number("attention.head_count", int)
     head_size = number("attention.key_length", int, width // num_heads)
     embedding = model.tensors.get("token_embd.weight")
-    if embedding is None:
+    if embedding is None and model.is_whole:
         raise unusable(model, "the tensor token_embd.weight is missing")
     geometry = Geometry(
         architecture=architecture,
@@ -83,7 +83,7 @@ def read_geometry(model: ModelFile) -> Geometry:
         rope_size=number("rope.dimension_count", int, head_size),
         rope_base=number("rope.freq_base", float, 10000.0),
         epsilon=number("attention.layer_norm_rms_epsilon", float),
-        vocab_size=embedding.num_rows,
+        vocab_size=embedding.num_rows if embedding else 0,
         context_length=number("context_length", int),
         num_streams=number("hyper_connection.count") if architecture == "qwen4exp" else 1,
     )

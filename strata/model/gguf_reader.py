@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from strata.errors import StrataError
-from strata.model.file import ModelFile, Tensor
+from strata.model.file import SLICE_KEYS, ModelFile, Tensor
 from strata.model.gguf_header import TensorEntry, damaged, read_header
 from strata.model.shards import shard_names
 
@@ -23,23 +23,31 @@ class _Shard:
     metadata: dict[str, Any]
     tensors: dict[str, Tensor]
 
-    def split_value(self, key: str, default: int) -> int:
+    def integer(self, key: str, default: int) -> int:
         value = self.metadata.get(key, default)
         if type(value) is not int:
             raise damaged(self.path, f"{key} is {value!r:.40}, not an integer")
         return value
 
 
-def open_gguf(path: Path) -> ModelFile:
+def open_gguf(path: Path, whole: bool = True) -> ModelFile:
     """Map the model that `path`, any of its shards, belongs to. Raises StrataError if it cannot be used.
 
+    Unless `whole`, it may be a slice, and any shard but the first may be absent.
     Rows and numeric metadata arrays are read-only views of the mapping, which lives as long as any of them.
     """
     # Links are not resolved: a hub cache links each shard's name to a file that is named by its hash.
     path = path.absolute()
     given = _open_shard(path)
-    shards = _open_siblings(given) if given.split_value("split.count", 1) > 1 else [given]
-    return ModelFile(str(path), shards[0].metadata, _join_tensors(shards))
+    shards, missing = _open_siblings(given, whole) if given.integer("split.count", 1) > 1 else ([given], [])
+    begin, end = (given.integer(key, 0) for key in SLICE_KEYS)
+    if end and whole:
+        raise StrataError(
+            f"{path} is a slice, with layers [{begin}, {end}) alone; give it to `strata worker`, "
+            "and give this command the whole model"
+        )
+    tensors = _join_tensors(shards, is_whole=not missing)
+    return ModelFile(str(path), shards[0].metadata, tensors, (begin, end) if end else None, tuple(missing))
 
 
 def _map_file(path: Path) -> mmap.mmap:
@@ -93,31 +101,35 @@ def _map_tensor(path: Path, data: mmap.mmap, start: int, entry: TensorEntry) -> 
     return Tensor(entry.name, entry.type, entry.shape, read_rows)
 
 
-def _open_siblings(given: _Shard) -> list[_Shard]:
-    """All the shards of the model, in order, each checked against its name."""
-    count = given.split_value("split.count", 1)
+def _open_siblings(given: _Shard, whole: bool) -> tuple[list[_Shard], list[str]]:
+    """The shards of the model, in order and each checked against its name, and the paths of any that are absent."""
+    count = given.integer("split.count", 1)
     names = shard_names(given.path.name)
     if len(names) != count:
         raise StrataError(
             f"{given.path} is one of {count} shards, but its name does not lead to the others; "
             f"name them NAME-00001-of-{count:05}.gguf and so on, in one folder"
         )
-    shards = []
+    shards, missing = [], []
     for index, name in enumerate(names):
         path = given.path.with_name(name)
         if not path.exists():
-            raise StrataError(f"shard {index + 1} of {count} is missing: {path}; put all the shards in one folder")
+            if whole or index == 0:
+                remedy = "put all the shards in one folder" if whole else "every worker needs it, for the settings"
+                raise StrataError(f"shard {index + 1} of {count} is missing: {path}; {remedy}")
+            missing.append(str(path))
+            continue
         shard = given if path == given.path else _open_shard(path)
-        its_index, its_count = shard.split_value("split.no", 0), shard.split_value("split.count", 1)
+        its_index, its_count = shard.integer("split.no", 0), shard.integer("split.count", 1)
         if (its_index, its_count) != (index, count):
             raise StrataError(
                 f"{path} should be shard {index + 1} of {count} but is {its_index + 1} of {its_count}; {_SAME_RELEASE}"
             )
         shards.append(shard)
-    return shards
+    return shards, missing
 
 
-def _join_tensors(shards: list[_Shard]) -> dict[str, Tensor]:
+def _join_tensors(shards: list[_Shard], is_whole: bool) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
     for shard in shards:
         if repeated := tensors.keys() & shard.tensors.keys():
@@ -126,8 +138,8 @@ def _join_tensors(shards: list[_Shard]) -> dict[str, Tensor]:
     # A merged file keeps the split keys of its shards, so they say nothing about a single file.
     if len(shards) > 1:
         for shard in shards:
-            expected = shard.split_value("split.tensors.count", len(tensors))
-            if expected != len(tensors):
+            expected = shard.integer("split.tensors.count", len(tensors))
+            if expected < len(tensors) or (is_whole and expected > len(tensors)):
                 raise StrataError(
                     f"{shard.path} belongs to a model of {expected} tensors, "
                     f"but the shards hold {len(tensors)}; {_SAME_RELEASE}"

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from strata.errors import StrataError
 from strata.model.file import ModelFile, Tensor
 from strata.model.geometry import unusable
 from strata.model.layout import check_matrix_type
@@ -19,6 +20,10 @@ _JOINED = {
 }
 
 
+class AbsentTensor(StrataError):
+    """A file that is only a part of a model lacks a tensor."""
+
+
 class Tensors:
     """Names are whole, such as "blk.3.attn_q.weight". A missing or misshapen tensor raises StrataError."""
 
@@ -32,7 +37,7 @@ class Tensors:
     def get(self, name: str, *shape: int) -> Tensor:
         tensor = self._file.tensors.get(name)
         if tensor is None:
-            raise unusable(self._file, f"the tensor {name} is missing")
+            raise _missing(self._file, name)
         # A writer may drop leading dimensions of 1, or keep them.
         if (1,) * (len(shape) - len(tensor.shape)) + tensor.shape != (1,) * (len(tensor.shape) - len(shape)) + shape:
             raise unusable(self._file, f"the tensor {name} has shape {tensor.shape}, and the metadata says {shape}")
@@ -61,6 +66,23 @@ class Tensors:
         """A small tensor, decoded to float32."""
         tensor = self.get(name, *shape)
         return decode_rows(tensor, 0, tensor.num_rows).reshape(shape)
+
+
+def _missing(file: ModelFile, name: str) -> StrataError:
+    if file.slice:
+        begin, end = file.slice
+        return AbsentTensor(
+            f"{file.source} is a slice with layers [{begin}, {end}), and lacks the tensor {name}. "
+            "Keep to those layers, or make another slice."
+        )
+    if len(file.missing_shards) == 1:
+        return AbsentTensor(f"The tensor {name} is in a shard that is missing. Copy {file.missing_shards[0]} here.")
+    if file.missing_shards:
+        return AbsentTensor(
+            f"The tensor {name} is in one of the shards that are missing: {', '.join(file.missing_shards)}. "
+            "Copy it here, or give this worker a file from `strata slice`."
+        )
+    return unusable(file, f"the tensor {name} is missing")
 
 
 def with_rows(tensor: Tensor, rows: np.ndarray) -> Tensor:

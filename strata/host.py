@@ -68,6 +68,11 @@ def available_memory_bytes() -> int:
     return int(_field("/proc/meminfo", "MemAvailable").split()[0]) * 1024
 
 
+def machine_id() -> str:
+    """The same for every process on this machine, in a container or not, until it is restarted."""
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
 def prefer_huge_pages(address: int, num_bytes: int) -> None:
     """Ask for huge pages under untouched memory: weights then stream with few TLB misses. A refusal is harmless."""
     start = -(-address // _HUGE_PAGE_BYTES) * _HUGE_PAGE_BYTES

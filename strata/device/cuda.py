@@ -68,10 +68,6 @@ class CudaDevice(Device):
     def wait(self) -> None:
         _checked(driver.cuStreamSynchronize(self._stream))
 
-    def copy(self, destination: Buffer, source: Buffer) -> None:
-        self._enter()
-        _checked(driver.cuMemcpyDtoDAsync(destination.address, source.address, source.num_bytes, self._stream))
-
     def prepare(self, launches: Sequence[Launch]) -> Callable[[], None]:
         self._enter()
         functions = [self._function(launch.kernel) for launch in launches]
@@ -98,6 +94,10 @@ class CudaDevice(Device):
     def _allocate(self, num_bytes: int) -> int:
         self._enter()
         return int(self._own(driver.cuMemAlloc(num_bytes), "cuMemFree"))
+
+    def _copy(self, destination: int, source: int, num_bytes: int) -> None:
+        self._enter()
+        _checked(driver.cuMemcpyAsync(destination, source, num_bytes, self._stream))
 
     def _enter(self) -> None:
         _checked(driver.cuCtxSetCurrent(self._context))

@@ -1,5 +1,6 @@
 """What SYCL and CUDA devices have in common: memory, and plans that are prepared once and replayed."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 
@@ -44,26 +45,46 @@ class Device(ABC):
         """Wait for all queued work."""
 
     @abstractmethod
-    def copy(self, destination: Buffer, source: Buffer) -> None:
-        """Queue a copy of a whole buffer."""
+    def _copy(self, destination: int, source: int, num_bytes: int) -> None:
+        """Queue a copy between addresses of this device's memory."""
 
     @abstractmethod
     def close(self) -> None:
-        """Free all memory. Buffers and prepared plans are then useless."""
+        """Free all memory. Buffers and prepared plans are then useless. Closing again does nothing."""
 
     @abstractmethod
     def _allocate(self, num_bytes: int) -> int:
         """The address of new memory, which lives until `close`."""
 
+    def copy(self, destination: Buffer | Place, source: Buffer | Place, num_bytes: int | None = None) -> None:
+        """Queue a copy of `num_bytes`, by default of a whole buffer."""
+        if num_bytes is None:
+            assert isinstance(source, Buffer)
+            num_bytes = source.num_bytes
+        self._copy(destination.address, source.address, num_bytes)
+
+    def prepare_timed(self, launches: Sequence[Launch]) -> Callable[[], list[float]]:
+        """A function that runs the launches, waits for them, and returns the seconds that each took."""
+        plans = [self.prepare([launch]) for launch in launches]
+
+        def timed(plan: Callable[[], None]) -> float:
+            self.wait()
+            start = time.perf_counter()
+            plan()
+            self.wait()
+            return time.perf_counter() - start
+
+        return lambda: [timed(plan) for plan in plans]
+
     def check_room(self, buffers: Sequence[Buffer], reserve_mib: int) -> None:
         """Refuse what would not fit. Some drivers spill to host memory instead, and may hang the machine."""
-        needed, free = sum(map(_room, buffers)), self.free_bytes()
+        needed, free = sum(map(room, buffers)), self.free_bytes()
         if needed > free - reserve_mib * _MIB:
             raise StrataError(
                 f"{self.name} has {free // _MIB:,} MiB free, less {reserve_mib:,} MiB in reserve, but "
                 f"{-(-needed // _MIB):,} MiB are needed. Give it fewer layers, or lower --max-context or --prefill."
             )
-        largest = max(map(_room, buffers))
+        largest = max(map(room, buffers))
         if largest > self.max_buffer_bytes:
             raise StrataError(
                 f"One buffer needs {largest // _MIB:,} MiB, and {self.name} takes at most "
@@ -74,10 +95,10 @@ class Device(ABC):
         """Allocate the buffers that are not yet, and stream their contents in."""
         new = [buffer for buffer in buffers if not buffer.address]
         for arena in _arenas(new, min(_ARENA_BYTES, self.max_buffer_bytes)):
-            address = self._allocate(sum(map(_room, arena)))
+            address = self._allocate(sum(map(room, arena)))
             for buffer in arena:
                 buffer.address = address
-                address += _room(buffer)
+                address += room(buffer)
         with progress_bar("load", sum(buffer.num_bytes for buffer in new if buffer.contents), "B") as bar:
             for buffer in new:
                 offset = 0
@@ -88,7 +109,8 @@ class Device(ABC):
                     bar.update(piece.nbytes)
 
 
-def _room(buffer: Buffer) -> int:
+def room(buffer: Buffer) -> int:
+    """What a buffer takes on a device."""
     return -(-buffer.num_bytes // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
 
 
@@ -96,9 +118,9 @@ def _arenas(buffers: list[Buffer], limit_bytes: int) -> list[list[Buffer]]:
     arenas: list[list[Buffer]] = []
     used = 0
     for buffer in buffers:
-        if not arenas or used + _room(buffer) > limit_bytes:
+        if not arenas or used + room(buffer) > limit_bytes:
             arenas.append([])
             used = 0
         arenas[-1].append(buffer)
-        used += _room(buffer)
+        used += room(buffer)
     return arenas

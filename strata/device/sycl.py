@@ -114,9 +114,6 @@ class SyclDevice(Device):
         self._transfer(array.ctypes.data, place.address, array.nbytes)
         return array
 
-    def copy(self, destination: Buffer, source: Buffer) -> None:
-        self._queued_copy(destination.address, source.address, source.num_bytes)
-
     def wait(self) -> None:
         _call("DPCTLQueue_Wait", self._handle)
 
@@ -161,10 +158,10 @@ class SyclDevice(Device):
 
     def _transfer(self, destination: int, source: int, num_bytes: int) -> None:
         if num_bytes:
-            self._queued_copy(destination, source, num_bytes)
+            self._copy(destination, source, num_bytes)
         self.wait()
 
-    def _queued_copy(self, destination: int, source: int, num_bytes: int) -> None:
+    def _copy(self, destination: int, source: int, num_bytes: int) -> None:
         event = _call("DPCTLQueue_Memcpy", self._handle, destination, source, num_bytes)
         if not event:
             raise RuntimeError(f"{self.name} refused a copy of {num_bytes} bytes")

@@ -1,7 +1,7 @@
 """Sparse attention's choice of blocks of positions, in three launches: `prepare`, `score` and `select`.
 
-A slot's block keys lie in tiles of 16 blocks, interleaved, so that a lane scores one block. A key is written by the row
-that completes its block, and again if that row is dropped and another takes its place.
+A block's key lies in the page of its last position, in tiles of 16 blocks, interleaved, so that a lane scores one
+block. It is written by the row that completes the block, and again if that row is dropped and another takes its place.
 """
 
 from typing import Any
@@ -49,7 +49,7 @@ from strata.kernels.lanes import (
     unit,
     where,
 )
-from strata.kernels.sizes import LANES, MAX_TEAMS, ROW_COUNT, ROW_POSITION, ROW_SLOT, ROW_WORDS
+from strata.kernels.sizes import LANES, MAX_TEAMS, PAGE, ROW_COUNT, ROW_POSITION, ROW_SLOT, ROW_WORDS
 
 _KEY_VIEWS = {"f32": as_reals, "fp16": as_halves}
 
@@ -81,7 +81,9 @@ def prepare(key_type: str) -> Any:
         turns: Words,
         fractions: Reals,
         keys: Bytes,
-        capacity: Int,
+        page_table: Words,
+        pages_per_slot: Int,
+        page_blocks: Int,
         num_heads: Int,
         true_size: Int,
         block_size: Int,
@@ -106,11 +108,12 @@ def prepare(key_type: str) -> Any:
                 mean = block_mean(past, row, block_size, i)
                 squares = fma(mean, mean, squares)
             scale = 1.0 / sqrt(sum_across(squares) / to_float(true_size) + epsilon)
-            tile = row_at(as_cells(keys), slot * capacity + (block & -LANES), head_size)
+            page, index = page_table[slot * pages_per_slot + position // PAGE], block - (position & -PAGE) // block_size
+            tile = row_at(as_cells(keys), page * page_blocks + (index & -LANES), head_size)
             for i in span(0, head_size, LANES):
                 key = block_mean(past, row, block_size, i) * scale * load(gains, head_size + i)
                 turned = rotated(key, turns + i, fractions + i, block * block_size)
-                tile[interleaved_index(tile, block % LANES, i + lane())] = turned
+                tile[interleaved_index(tile, index % LANES, i + lane())] = turned
 
     return prepare
 
@@ -134,6 +137,9 @@ def score(key_type: str, num_heads: int) -> Any:
         block_size: Int,
         budget: Int,
         num_parts: Int,
+        page_table: Words,
+        pages_per_slot: Int,
+        page_blocks: Int,
     ) -> None:
         row, part = unit() // num_parts, unit() % num_parts
         if row >= rows[ROW_COUNT]:
@@ -142,8 +148,9 @@ def score(key_type: str, num_heads: int) -> Any:
         if num_blocks <= budget:
             return
         mine, sums = row_at(queries, row, stride), float_registers(num_heads)
-        for first in span(part * LANES, num_blocks, num_parts * LANES):
-            tile = row_at(as_cells(keys), slot * capacity + first, head_size)
+        for n in span(part * LANES, (num_blocks * block_size + PAGE - 1) // PAGE * page_blocks, num_parts * LANES):
+            index, first = n // page_blocks, n % page_blocks
+            tile = row_at(as_cells(keys), page_table[slot * pages_per_slot + index] * page_blocks + first, head_size)
             for head in range(num_heads):
                 sums[head] = 0.0
             for i in span(0, head_size, LANES):
@@ -154,7 +161,8 @@ def score(key_type: str, num_heads: int) -> Any:
             total = spread(0.0)
             for head in range(num_heads):
                 total += maximum(sums[head], 0.0)
-            store(row_at(scores, row, capacity), first, total)
+            block, end = index * PAGE // block_size + first + lane(), (index + 1) * PAGE // block_size
+            row_at(scores, row, capacity)[where(block < end, block, capacity - 1)] = total
 
     return score
 

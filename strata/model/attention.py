@@ -1,6 +1,5 @@
 """The attention block: its K/V pages, its rotation table and its launches."""
 
-import hashlib
 import math
 from collections.abc import Iterator, Sequence
 
@@ -14,6 +13,7 @@ from strata.kernels.sizes import LANES, PAGE, RECORD_HEAD, STRANDS
 from strata.model.blocks import Front
 from strata.model.geometry import Geometry
 from strata.model.indexer import Indexer
+from strata.model.layer import Piece
 from strata.model.layout import deinterleaved, rounded_up
 from strata.model.pages import KV_BYTES, Pages
 from strata.model.projection import MAX_WINDOW, Projection
@@ -58,7 +58,7 @@ class Attention:
                 "Lower --batch or --max-context."
             )
         cell_bytes = cell_values * KV_BYTES[pages.kv_type]
-        self.keys, self.values = (Buffer(pages.num_pages * PAGE * cell_bytes) for _ in range(2))
+        self.keys, self.values = (pages.pool(PAGE * cell_bytes) for _ in range(2))
 
     def launches(self, work: Workspace, width: int) -> Iterator[Launch]:
         g, pages, head_size = self._geometry, self._pages, padded_head_size(self._geometry)
@@ -118,18 +118,20 @@ class Attention:
             )
         yield from work.multiply(self._output, width, self._qkv.result(work, width))
 
-    def digest(self, device: Device, slot: int, pages: Sequence[int], length: int) -> bytes:
-        """The SHA-256 of the keys and values of the first `length` positions in `pages`, whatever their layout."""
+    def pieces(self, slot: int, length: int) -> list[Piece]:
+        return self._indexer.history.pieces(slot, length) if self._indexer else []
+
+    def cells(self, device: Device, pages: Sequence[int], length: int) -> Iterator[bytes]:
         num_heads, head_size = self._geometry.num_kv_heads, padded_head_size(self._geometry)
         cell = np.dtype(f"<u{KV_BYTES[self._pages.kv_type]}")
-        digest = hashlib.sha256(self._indexer.state(device, slot, length) if self._indexer else b"")
         for start, page in zip(range(0, length, PAGE), pages, strict=False):
             keys, values = np.empty((2, num_heads, PAGE, head_size), cell)
             device.read(self.keys.at(page * keys.nbytes), keys)
             device.read(self.values.at(page * values.nbytes), values)
             cells = np.stack([deinterleaved(keys, device.target), values])
-            digest.update(cells.transpose(2, 0, 1, 3)[: length - start].tobytes())
-        return digest.digest()
+            yield cells.transpose(2, 0, 1, 3)[: length - start].tobytes()
+            if self._indexer:
+                yield self._indexer.block_keys(device, page, start, min(start + PAGE, length))
 
 
 def _register_tile(target: Target, width: int, heads_per_kv_head: int, num_vectors: int) -> tuple[int, int]:

@@ -1,16 +1,15 @@
 """The gated delta net block: its sizes, each slot's recurrent state and its launches."""
 
-import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from strata.device.device import Device
 from strata.device.plan import Buffer, Kernel, Launch
 from strata.kernels.sizes import LANES, MAX_UNCERTAIN_ROWS
 from strata.model.blocks import Front
 from strata.model.history import History
+from strata.model.layer import Piece
 from strata.model.layout import rounded_up
 from strata.model.projection import Projection
 from strata.model.workspace import Workspace
@@ -99,9 +98,11 @@ class DeltaNet:
             )
         yield from work.multiply(self._output, width, self._front.result(work, width))
 
-    def digest(self, device: Device, slot: int, pages: Sequence[int], length: int) -> bytes:
-        """The SHA-256 of the slot's state and of the rows that the convolution would next reach back to."""
-        s = self._sizes
-        state = np.empty(s.num_values * s.head_size if length else 0, np.float32)
-        device.read(self._state.at(slot * state.nbytes), state)
-        return hashlib.sha256(state.tobytes() + self._history.recent(device, slot, length)).digest()
+    def catch_up(self, work: Workspace) -> Launch:
+        return next(launch for launch in self.launches(work, 1) if launch.kernel.name == "delta_net.advance")
+
+    def pieces(self, slot: int, length: int) -> list[Piece]:
+        state_bytes = 4 * self._sizes.num_values * self._sizes.head_size
+        return (
+            [(self._state.at(slot * state_bytes), state_bytes), *self._history.pieces(slot, length)] if length else []
+        )

@@ -1,10 +1,8 @@
 """Each slot's ring of its latest rows, for a block that reaches `reach` positions back."""
 
-import numpy as np
-
-from strata.device.device import Device
 from strata.device.plan import Argument, Buffer, Kernel, Launch, Place
 from strata.kernels.sizes import MAX_UNCERTAIN_ROWS
+from strata.model.layer import Piece
 from strata.model.workspace import Workspace
 
 
@@ -20,8 +18,10 @@ class History:
     def remember(self, work: Workspace, width: int, past: tuple[Argument, ...]) -> Launch:
         return work.stepped(Kernel.of("history.remember"), width, self._row_length, *past, work.step)
 
-    def recent(self, device: Device, slot: int, length: int) -> bytes:
-        """The rows that the slot's next position would reach back to."""
-        ring = np.empty((self._num_rows, self._row_length), np.float32)
-        device.read(self._rings.at(slot * ring.nbytes), ring)
-        return ring[np.arange(max(length - self._reach, 0), length) % self._num_rows].tobytes()
+    def pieces(self, slot: int, length: int) -> list[Piece]:
+        """The rows that the slot's next position would reach back to, oldest first. They may wrap round the ring."""
+        count, row_bytes = min(self._reach, length), 4 * self._row_length
+        first = (length - count) % self._num_rows
+        num_before_end = min(count, self._num_rows - first)
+        stretches = (first, num_before_end), (0, count - num_before_end)
+        return [(self._rings.at((slot * self._num_rows + row) * row_bytes), n * row_bytes) for row, n in stretches if n]

@@ -42,9 +42,10 @@ class Indexer:
         self.sizes, self._gains, self._rotation, self._epsilon = sizes, Buffer.holding(gains), rotation, epsilon
         self._key_type = pages.kv_type
         self._capacity = rounded_up(pages.pages_per_slot * PAGE // sizes.block_size + 1, LANES)
-        self._slot_bytes = self._capacity * sizes.padded_size * KV_BYTES[self._key_type]
-        self._keys = Buffer(pages.num_slots * self._slot_bytes)
-        self._history = History(pages.num_slots, sizes.block_size - 1, sizes.padded_size)
+        self._page_blocks = rounded_up(-(-PAGE // sizes.block_size), LANES)
+        self._keys = pages.pool(self._page_blocks * sizes.padded_size * KV_BYTES[self._key_type])
+        self._paging = pages.table, pages.pages_per_slot, self._page_blocks
+        self.history = History(pages.num_slots, sizes.block_size - 1, sizes.padded_size)
 
     def chosen(self, work: Workspace, width: int) -> Buffer:
         """Where `launches` lists each row's blocks."""
@@ -53,26 +54,26 @@ class Indexer:
     def launches(self, work: Workspace, width: int, queries: Place, stride: int) -> Iterator[Launch]:
         """From `queries` on, rows of `stride` hold the query heads and then the raw key."""
         s, capacity = self.sizes, self._capacity
-        past = self._history.past(work, queries.at(4 * s.num_heads * s.padded_size), stride)
+        past = self.history.past(work, queries.at(4 * s.num_heads * s.padded_size), stride)
         yield work.independent(
             Kernel.of("indexer.prepare", key_type=self._key_type),
             width * (s.num_heads + 1),
-            *(*past, queries, self._gains, self._rotation.turns, self._rotation.fractions, self._keys, capacity),
+            *(*past, queries, self._gains, self._rotation.turns, self._rotation.fractions, self._keys, *self._paging),
             *(s.num_heads, s.head_size, s.block_size, self._epsilon),
         )
-        yield self._history.remember(work, width, past)
+        yield self.history.remember(work, width, past)
         scores, limits = work.scratch("block scores", 4 * width * capacity), (capacity, s.block_size, s.budget)
         num_parts = (_GPU_PARTS if work.target.is_gpu else _CPU_PARTS)[width > MAX_WINDOW]
         yield work.independent(
             Kernel.of("indexer.score", key_type=self._key_type, num_heads=s.num_heads),
             width * num_parts,
-            *(work.rows, queries, self._keys, scores, stride, s.padded_size, *limits, num_parts),
+            *(work.rows, queries, self._keys, scores, stride, s.padded_size, *limits, num_parts, *self._paging),
         )
         yield work.grouped(Kernel.of("indexer.select"), width, work.rows, scores, self.chosen(work, width), *limits)
 
-    def state(self, device: Device, slot: int, length: int) -> bytes:
-        """The keys of the slot's whole blocks, and its latest raw keys."""
-        num_blocks = length // self.sizes.block_size
-        keys = np.empty((rounded_up(num_blocks, LANES), self.sizes.padded_size), f"<u{KV_BYTES[self._key_type]}")
-        device.read(self._keys.at(slot * self._slot_bytes), keys)
-        return deinterleaved(keys, device.target)[:num_blocks].tobytes() + self._history.recent(device, slot, length)
+    def block_keys(self, device: Device, page: int, start: int, stop: int) -> bytes:
+        """The keys of the blocks that end in positions [start, stop), which are the first of `page`."""
+        keys = np.empty((self._page_blocks, self.sizes.padded_size), f"<u{KV_BYTES[self._key_type]}")
+        device.read(self._keys.at(page * keys.nbytes), keys)
+        num_blocks = stop // self.sizes.block_size - start // self.sizes.block_size
+        return deinterleaved(keys, device.target)[:num_blocks].tobytes()

@@ -1,15 +1,14 @@
 """PLE: the table of hashed n-grams that the main process reads, and the block that takes its rows into the streams."""
 
-import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from strata.device.device import Device
 from strata.device.plan import Buffer, Kernel, Launch
 from strata.model.file import Tensor
 from strata.model.history import History
+from strata.model.layer import Piece
 from strata.model.projection import Projection
 from strata.model.tensor_types import decode_picked_rows
 from strata.model.workspace import Workspace
@@ -81,5 +80,5 @@ class Ple:
         yield work.stepped(Kernel.of("ple.convolve"), width, count, *past, *taps, work.step)
         yield self._history.remember(work, width, past)
 
-    def digest(self, device: Device, slot: int, pages: Sequence[int], length: int) -> bytes:
-        return hashlib.sha256(self._history.recent(device, slot, length)).digest()
+    def pieces(self, slot: int, length: int) -> list[Piece]:
+        return self._history.pieces(slot, length)

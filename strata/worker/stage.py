@@ -1,23 +1,27 @@
 """A layer range on a device in this process."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 
-from strata.device.device import Device
+from strata.device.device import Device, room
+from strata.device.plan import buffers_of
 from strata.device.replay import Plans
 from strata.device.target import Target
 from strata.errors import StrataError, printable
-from strata.kernels.sizes import PAGE
 from strata.link.batch import Batch, Span, StageInfo
 from strata.model.architectures import Model
 from strata.model.geometry import fingerprint
 from strata.model.pages import Pages
 from strata.model.projection import plan_widths
 from strata.model.workspace import Workspace
-from strata.worker.slots import Slots
+from strata.worker.states import SlotStates
 
 # The name goes into messages and the handshake, and a file may give one of any length.
 _MAX_NAME_LENGTH = 200
@@ -32,8 +36,13 @@ class StageOptions:
     prefill: int = 512
     kv_type: str = "fp16"
     reserve_mib: int = 0
-    num_checkpoints: int = 0
-    cache_tokens: int = 0
+    num_checkpoints: int = 8
+    cache_tokens: int = 8192
+
+    @property
+    def usable_cache_tokens(self) -> int:
+        """`cache_tokens`, or as many of them as the checkpoints could ever hold."""
+        return min(self.cache_tokens, self.num_checkpoints * self.max_context)
 
     def flags(self) -> list[str]:
         """What gives a worker these options."""
@@ -43,6 +52,8 @@ class StageOptions:
             "prefill": self.prefill,
             "kv": self.kv_type,
             "vram-reserve-mib": self.reserve_mib,
+            "prompt-cache": self.num_checkpoints,
+            "prompt-cache-tokens": self.cache_tokens,
         }
         return [f"--{name}={value}" for name, value in values.items()]
 
@@ -69,6 +80,8 @@ def describe(model: Model, options: StageOptions, begin: int, end: int, device_n
         device=device_name,
         input_width=(geometry.row_width if begin else geometry.width) + model.table_width(begin, end),
         table_width=model.table_width(begin, end),
+        num_checkpoints=options.num_checkpoints,
+        cache_tokens=options.usable_cache_tokens,
     )
 
 
@@ -77,83 +90,101 @@ class StageLayout:
 
     def __init__(self, model: Model, target: Target, options: StageOptions, begin: int, end: int) -> None:
         max_rows = min(options.prefill, options.num_slots * options.max_context)
-        self.pages = Pages(options.kv_type, options.num_slots, options.max_context)
+        self.pages = Pages(
+            options.kv_type,
+            options.num_slots,
+            options.max_context,
+            options.num_checkpoints,
+            options.usable_cache_tokens,
+        )
         self.work = Workspace(target, model.geometry.row_width, max_rows)
         self.layers = model.layers(target, begin, end, self.pages)
         self.launches = {
             width: [launch for layer in self.layers for launch in layer.launches(self.work, width)]
             for width in plan_widths(max_rows)
         }
+        self.states = SlotStates(self.layers, self.pages, self.work)
+        self.buffers = list(dict.fromkeys([*buffers_of(chain(*self.launches.values())), *self.states.buffers]))
 
 
 class DeviceStage:
-    """Implements `strata.link.batch.Stage`. It owns `device`, and closes it."""
+    """Implements `strata.link.batch.Stage`. It owns `device`, and closes it, even if it fails to start."""
 
     def __init__(self, model: Model, device: Device, options: StageOptions, begin: int, end: int) -> None:
-        self.info = describe(model, options, begin, end, device.name)
         self._device = device
-        self._layout = StageLayout(model, device.target, options, begin, end)
-        self._plans = Plans(device, self._layout.launches, options.reserve_mib)
-        device.load([self._layout.pages.table])  # No plan mentions it if every layer is recurrent.
-        self._slots = Slots(options.num_slots, options.max_context, PAGE)
-        self._page_table = np.zeros(self._slots.num_pages, np.int32)
-        # How many of each slot's rows the stored recurrent state has taken in.
-        self._absorbed = [0] * options.num_slots
+        with ExitStack() as cleanup:
+            cleanup.callback(device.close)
+            info = describe(model, options, begin, end, device.name)
+            self._layout = StageLayout(model, device.target, options, begin, end)
+            device.check_room(self._layout.buffers, options.reserve_mib)
+            self._plans = Plans(device, self._layout.launches, options.reserve_mib)
+            device.load(self._layout.buffers)
+            cleanup.pop_all()
+        self.info = replace(info, memory_bytes=sum(map(room, self._layout.buffers)))
+        self._timed_plans: dict[int, Callable[[], list[float]]] = {}
+        self.compute_s = 0.0
+
+    @property
+    def checkpoints(self) -> dict[int, int]:
+        """Each checkpoint's length, by its id."""
+        return self._layout.states.slots.checkpoints
 
     def run(self, batch: Batch) -> np.ndarray:
-        assert batch.rows.shape == (sum(span.num_rows for span in batch.spans), self.info.input_width)
-        self._map_pages(self._slots.apply(batch.spans))
-        for span in batch.spans:
-            if span.reset:
-                self._absorbed[span.slot] = 0
-        results, start = [np.empty((0, self.info.row_width), np.float32)], 0
-        for spans in _passes(batch.spans, self._plans.max_rows):
-            stop = start + sum(span.num_rows for span in spans)
-            results.append(self._pass(spans, batch.rows[start:stop]))
-            start = stop
-        return np.concatenate(results)
+        return self._run(batch, self._plans.replay)
+
+    def run_timed(self, batch: Batch) -> tuple[np.ndarray, dict[str, float]]:
+        """`run`, and the seconds spent in each kernel, by its name. Timing slows the passes somewhat."""
+        seconds: dict[str, float] = defaultdict(float)
+
+        def replay(num_rows: int) -> None:
+            width = min(width for width in self._layout.launches if width >= num_rows)
+            launches = self._layout.launches[width]
+            if width not in self._timed_plans:
+                self._timed_plans[width] = self._device.prepare_timed(launches)
+            for launch, taken in zip(launches, self._timed_plans[width](), strict=True):
+                seconds[launch.kernel.name] += taken
+
+        return self._run(batch, replay), dict(seconds)
 
     def digests(self, slot: int) -> list[bytes]:
-        pages = self._page_table.reshape(self.info.num_slots, -1)[slot].tolist()
-        return [layer.digest(self._device, slot, pages, self._slots.length(slot)) for layer in self._layout.layers]
+        return self._layout.states.digests(self._device, slot)
 
     def close(self) -> None:
         self._device.close()
 
-    def _pass(self, spans: list[Span], rows: np.ndarray) -> np.ndarray:
-        places, wanted = [], []
-        for span in spans:
-            end = span.position + span.num_rows
-            absorbed, certain = self._absorbed[span.slot], min(self._slots.num_certain(span.slot), end)
-            places += [(span.slot, position, absorbed, certain, end) for position in range(span.position, end)]
-            wanted += [False] * (span.num_rows - span.num_returned) + [True] * span.num_returned
-            self._absorbed[span.slot] = certain
-        self._layout.work.upload(self._device, rows, np.array(places))
-        self._plans.replay(len(rows))
+    def _run(self, batch: Batch, replay: Callable[[int], None]) -> np.ndarray:
+        assert batch.rows.shape == (sum(span.num_rows for span in batch.spans), self.info.input_width)
+        results, start = [np.empty((0, self.info.row_width), np.float32)], 0
+        started_s = time.perf_counter()
+        with self._layout.states.applied(self._device, batch.spans, batch.forget):
+            for spans in _passes(batch.spans, self._plans.max_rows):
+                stop = start + sum(span.num_rows for span in spans)
+                results.append(self._pass(spans, batch.rows[start:stop], replay))
+                start = stop
+        self.compute_s += time.perf_counter() - started_s
+        return np.concatenate(results)
+
+    def _pass(self, spans: list[Span], rows: np.ndarray, replay: Callable[[int], None]) -> np.ndarray:
+        wanted = [row >= span.num_rows - span.num_returned for span in spans for row in range(span.num_rows)]
+        self._layout.work.upload(self._device, rows, self._layout.states.places(spans))
+        replay(len(rows))
         start = wanted.index(True) if True in wanted else len(rows)
         return self._layout.work.download(self._device, start, len(rows))[np.array(wanted[start:], bool)]
-
-    def _map_pages(self, entries: list[tuple[int, int, int]]) -> None:
-        if entries:
-            places = [slot * self._slots.pages_per_slot + index for slot, index, _ in entries]
-            self._page_table[places] = [page for _, _, page in entries]
-            start, stop = min(places), max(places) + 1
-            self._device.write(self._layout.pages.table.at(4 * start), self._page_table[start:stop])
 
 
 def _passes(spans: Sequence[Span], max_rows: int) -> Iterator[list[Span]]:
     """The spans' rows, `max_rows` at a time. Only a piece's slot, position and numbers of rows mean anything."""
     pieces: list[Span] = []
-    room = max_rows
+    num_free = max_rows
     for span in spans:
         position, end = span.position, span.position + span.num_rows
         while position < end:
-            count = min(room, end - position)
+            count = min(num_free, end - position)
             num_returned = min(max(position + count - (end - span.num_returned), 0), count)
             pieces.append(Span(span.slot, position, count, 0, num_returned))
-            position, room = position + count, room - count
-            if not room:
+            position, num_free = position + count, num_free - count
+            if not num_free:
                 yield pieces
-                pieces, room = [], max_rows
+                pieces, num_free = [], max_rows
     if pieces:
         yield pieces

@@ -80,7 +80,7 @@ def outputs(form, case):
         chunked = block.run(rows, 0, 0, CHUNK)
         block.run(rows[:-80], 1, 0, 37)
         single = block.run(rows[-80:], 1, length - 80, 1)
-        return chunked, single, [block.attention.digest(device, 0, pages, length) for pages in block.table.tolist()]
+        return chunked, single, [list(block.attention.cells(device, pages, length)) for pages in block.table.tolist()]
 
 
 def expected_heads(case, rows, positions):

@@ -84,6 +84,36 @@ def test_slots_that_share_batches_and_drop_rows_match_plain_runs(model, stage, p
         found = stage.run(batch_of(model, held, *spans))
         expected = [whole(plain, model, held[s.slot])[-s.num_returned :] for s in spans if s.num_returned]
         assert same_bits(found, np.concatenate([found[:0], *expected]))
+        if step % 4 == 3:
+            slot = spans[0].slot
+            whole(plain, model, held[slot][: len(held[slot]) - uncertain[slot]])
+            assert stage.digests(slot) == plain.digests(0)
+
+
+@pytest.mark.parametrize("length", [0, 2, 21, 64, 99])
+def test_a_restored_checkpoint_goes_on_as_the_slot_would_have(model, stage, plain, length):
+    first, second, other = np.random.default_rng(length).integers(512, size=(3, 140)).tolist()
+    second[:length] = first[:length]
+    # The last rows before the checkpoint are drafts, which a span without rows accepts.
+    drafts = min(length, 3)
+    stage.run(batch_of(model, [first], Span(0, 0, length + 2, length - drafts, 0, reset=True)))
+    stage.run(batch_of(model, [first], Span(0, length, 0, 0, 0, num_accepted=drafts, num_dropped=2, save=1)))
+    stage.run(batch_of(model, [first, other], Span(0, length, 30, 30, 0), Span(1, 0, 77, 77, 0, reset=True, save=2)))
+    stage.run(batch_of(model, [other[::-1]], Span(0, 0, 140, 140, 0, reset=True)))
+    count = 140 - length
+    spans = Span(0, 77, 63, 63, 63, restore=2), Span(1, length, count, count, count, restore=1)
+    found = stage.run(batch_of(model, [other, second], *spans))
+    assert same_bits(found, np.concatenate([whole(plain, model, other)[77:], whole(plain, model, second)[length:]]))
+    assert stage.digests(1) == plain.digests(0)
+    stage.run(replace(batch_of(model, {2: first}, Span(2, length, 0, 0, 0, restore=1)), forget=(2,)))
+    whole(plain, model, first[:length])
+    assert stage.digests(2) == plain.digests(0)
+
+
+def test_a_timed_pass_gives_the_same_rows_and_names_its_kernels(model, plain):
+    expected = whole(plain, model, [5, 6, 7])
+    rows, seconds = plain.run_timed(batch_of(model, [[5, 6, 7]], Span(0, 0, 3, 3, 3, reset=True)))
+    assert same_bits(rows, expected) and seconds["attention.attend"] > 0
 
 
 def test_a_refused_batch_changes_nothing(model, stage):

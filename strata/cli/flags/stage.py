@@ -13,8 +13,12 @@ def _prefill(text: str) -> int:
 
 
 def add_stage(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("stage").add_argument
-    add("--device", default="auto", help="cpu, level_zero:N, opencl:N or cuda:N (default: the best one found)")
+    add = parser.add_argument_group("stage", conflict_handler="resolve").add_argument
+    add(
+        "--device",
+        default="auto",
+        help="cpu, level_zero:N, opencl:N or cuda:N; a list gives each local worker its own (default: the best found)",
+    )
     add("--max-context", type=whole(1, MAX_CONTEXT), default=4096, metavar="N", help="prompt plus answer (4096)")
     add("--prefill", type=_prefill, default=_DEFAULT_PREFILL, metavar="N", help="tokens in a prompt chunk (512)")
     add("--kv", dest="kv_type", choices=("f32", "fp16"), default="fp16", help="how keys and values are stored (fp16)")
@@ -26,4 +30,20 @@ def add_stage(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="device memory to leave free (700)",
     )
-    parser.set_defaults(num_slots=1)
+    add("--batch", dest="num_slots", type=whole(1, 1024), default=1, metavar="N", help="sequences at once (1)")
+    add(
+        "--prompt-cache",
+        dest="num_checkpoints",
+        type=whole(0, 1024),
+        default=8,
+        metavar="N",
+        help="checkpoints that let a prompt continue an earlier one; 0 for none (8)",
+    )
+    add(
+        "--prompt-cache-tokens",
+        dest="cache_tokens",
+        type=whole(0, MAX_CONTEXT),
+        default=8192,
+        metavar="N",
+        help="K/V for checkpoints, beyond what the sequences leave unused (8192)",
+    )

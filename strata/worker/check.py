@@ -1,0 +1,107 @@
+"""Matrix kernels against float64. A worker runs this on its own device and weights before it serves."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from itertools import chain
+
+import numpy as np
+
+from strata.device.cache import compile_kernels
+from strata.device.device import Device
+from strata.device.plan import Kernel, buffers_of, kernels_of
+from strata.device.target import Target
+from strata.errors import StrataError
+from strata.kernels.sizes import BLOCK
+from strata.model.architectures import Model
+from strata.model.blocks import NormedProjection
+from strata.model.file import Tensor
+from strata.model.layout import PaddedRows
+from strata.model.projection import Projection
+from strata.model.tensor_types import decode_rows
+from strata.model.workspace import Workspace
+
+TOLERANCE = 1e-5
+_MAX_ROWS, _MAX_LENGTH, _MAX_WIDTH = 64, 1024, 64
+
+
+def check_kernels(model: Model, device: Device, begin: int, end: int, prefill: int) -> None:
+    """Raise StrataError if the device multiplies some type of these layers' dense matrices wrongly.
+
+    The products are those of the stage's narrowest and widest plans, so after its load they cost almost nothing.
+    """
+    for (type_name, width), error in product_errors(device, _samples(model, begin, end), _widths(prefill)).items():
+        if not error <= TOLERANCE:
+            raise StrataError(
+                f"{device.name} computes wrongly: a {type_name} matrix times {width} rows is off by {error:.1e}, and "
+                f"{TOLERANCE:.0e} is allowed. Run `strata doctor`, and update the driver or choose another --device."
+            )
+
+
+def checked_kernels(model: Model, target: Target, begin: int, end: int, prefill: int) -> list[Kernel]:
+    """Those that `check_kernels` runs."""
+    return kernels_of(
+        chain(*(p.all_launches for p in _products(target, _samples(model, begin, end), _widths(prefill))))
+    )
+
+
+def product_errors(device: Device, tensors: Iterable[Tensor], widths: Sequence[int]) -> dict[tuple[str, int], float]:
+    """By type and number of rows, the worst row's error relative to float64. It is NaN if a result is."""
+    products = _products(device.target, tensors, widths)
+    launches = list(chain(*(product.all_launches for product in products)))
+    compile_kernels(device.target, kernels_of(launches))
+    device.load(buffers_of(launches))
+    return {(p.tensor.type.name, width): p.error(device, width) for p in products for width in widths}
+
+
+def dense_matrices(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """Leaves out stacks of experts, vectors, and the taps of convolutions."""
+    return [t for t in tensors if len(t.shape) == 2 and t.shape[0] > 1 and "conv1d" not in t.name]
+
+
+def normed_product(target: Target, tensor: Tensor) -> NormedProjection:
+    """tensor @ rms(row), with no gain."""
+    return NormedProjection(np.ones(tensor.shape[1], np.float32), 0.0, Projection(target, [PaddedRows.whole(tensor)]))
+
+
+class _Product:
+    def __init__(self, target: Target, tensor: Tensor, widths: Sequence[int]) -> None:
+        self.tensor, self._block = tensor, normed_product(target, tensor)
+        self._work = Workspace(target, tensor.shape[1], max(widths))
+        self._launches = {width: list(self._block.launches(self._work, width)) for width in widths}
+        self._result = self._work.products(self._block.projection, max(widths))
+        self.all_launches = list(chain(*self._launches.values()))
+
+    def error(self, device: Device, width: int) -> float:
+        num_outputs, length = self.tensor.shape
+        # Whole numbers up to 127, with 127 in every block, pass through the rounding to int8 unchanged.
+        x = np.random.default_rng(width).integers(-127, 128, (width, length)).astype(np.float64)
+        x[:, ::BLOCK] = 127
+        self._work.upload(device, x.astype(np.float32))
+        replay = device.prepare(self._launches[width])
+        replay()
+        found = device.read(self._result, np.empty((width, self._block.projection.num_outputs), np.float32))
+        expected = x / np.sqrt(np.mean(x * x, axis=1, keepdims=True)) @ decode_rows(self.tensor, 0, num_outputs).T
+        if not np.isfinite(expected).all():
+            raise StrataError(f"The tensor {self.tensor.name} holds values that are not finite. Download it again.")
+        size = np.maximum(np.linalg.norm(expected, axis=1), np.finfo(np.float32).tiny)
+        return float(np.max(np.linalg.norm(found[:, :num_outputs] - expected, axis=1) / size))
+
+
+def _products(target: Target, tensors: Iterable[Tensor], widths: Sequence[int]) -> list[_Product]:
+    return [_Product(target, tensor, widths) for tensor in tensors]
+
+
+def _widths(prefill: int) -> list[int]:
+    return sorted({1, min(prefill, _MAX_WIDTH)})
+
+
+def _samples(model: Model, begin: int, end: int) -> list[Tensor]:
+    """A corner of one matrix of each type."""
+    matrices = dense_matrices(chain(*(model.layer_tensors(index) for index in range(begin, end))))
+    return [_corner(tensor) for tensor in {tensor.type: tensor for tensor in matrices}.values()]
+
+
+def _corner(tensor: Tensor) -> Tensor:
+    corner = replace(tensor, shape=(min(tensor.shape[0], _MAX_ROWS), min(tensor.shape[1], _MAX_LENGTH)))
+    stored = np.ascontiguousarray(tensor.read_rows(0, corner.num_rows)[:, : corner.row_bytes])
+    return replace(corner, read_rows=lambda start, stop: stored[start:stop])

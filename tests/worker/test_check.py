@@ -1,0 +1,47 @@
+"""The check that a worker runs before it serves, and its measure of speed."""
+
+from contextlib import closing
+from itertools import chain
+
+import numpy as np
+import pytest
+
+from strata.device.choice import open_device
+from strata.device.plan import kernels_of
+from strata.device.target import TARGETS
+from strata.errors import StrataError
+from strata.measure.synth import synthetic_model
+from strata.model.architectures import Model
+from strata.worker.check import check_kernels, checked_kernels
+from strata.worker.speed import Speed, measure_speed
+from strata.worker.stage import StageLayout, StageOptions
+
+MODEL = Model(synthetic_model("llama-tiny"))
+
+
+@pytest.mark.parametrize("fault", [1.001, np.nan])
+def test_a_sound_device_passes_and_one_that_is_slightly_wrong_is_named(fault):
+    with closing(open_device("cpu")) as device:
+        check_kernels(MODEL, device, 0, 4, 512)
+        read = device.read
+
+        def read_wrongly(place, array):
+            read(place, array)
+            if array.dtype == np.float32 and len(array) > 1:
+                array[-1] *= fault
+            return array
+
+        device.read = read_wrongly
+        with pytest.raises(StrataError, match=r"computes wrongly: a Q8_0 matrix times 64 rows.*strata doctor"):
+            check_kernels(MODEL, device, 0, 4, 512)
+
+
+@pytest.mark.parametrize("target", ["cpu-avx2", "nvidia"])
+def test_the_check_needs_no_kernel_that_the_stage_does_not(target):
+    model = Model(synthetic_model("llama-135m,layers=1"))
+    needed = kernels_of(chain(*StageLayout(model, TARGETS[target], StageOptions(), 0, 1).launches.values()))
+    assert set() < set(checked_kernels(model, TARGETS[target], 0, 1, StageOptions().prefill)) <= set(needed)
+
+
+def test_speed_is_measured_in_every_field():
+    assert all(0 < value < np.inf for value in vars(Speed(**measure_speed(MODEL, "cpu"))).values())

@@ -3,7 +3,7 @@
 from argparse import Namespace
 from pathlib import Path
 
-from strata.measure.synth import synthetic_model, write_gguf
+from strata.measure.synth import synthetic_model, write_gguf, write_with_sparse_table
 from strata.model.checkpoint import folder_title
 from strata.model.convert import convert
 from strata.model.hub import DEFAULT_MODEL, locate_folder
@@ -17,5 +17,9 @@ def convert_folder(arguments: Namespace) -> None:
 
 
 def synthesize(arguments: Namespace) -> None:
-    write_gguf(synthetic_model(arguments.spec), arguments.out)
-    print(arguments.out)
+    model = synthetic_model(arguments.spec)
+    if arguments.sparse_table:
+        print(write_with_sparse_table(model, arguments.out))
+    else:
+        write_gguf(model, arguments.out)
+        print(arguments.out)

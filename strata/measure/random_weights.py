@@ -4,20 +4,30 @@ A tensor starts as one stream of random bytes, which already are valid codes and
 fields are then rewritten, to give the values the wanted spread. A block depends on its own bytes alone, so any range
 of rows can be made by seeking in the stream. NumPy keeps a bit generator's raw output the same in every release,
 which it does not promise for its distributions.
+
+Drawing tens of gigabytes would take a minute, so large tensors share a few megabytes of such blocks instead.
 """
 
 import functools
 import math
+import struct
+import zlib
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from strata.errors import StrataError
-from strata.model.file import Tensor
+from strata.model.file import Tensor, TensorType
+from strata.model.rows import RowSource
 from strata.model.tensor_types import TENSOR_TYPES
 
 # Small enough for a piece to stay in the cache between being drawn and being rewritten.
 _PIECE_BYTES = 1 << 18
+# A tensor with more bytes than this goes round a ring, whose period exceeds the rows of any real matrix.
+_RANGE_BYTES = 1 << 22
+_PERIODS, _MIN_RING_VALUES = (32771, 262147, 1048583), 1 << 20
 
 _IQ4_MEAN_SQUARE = 4548.0
 
@@ -168,12 +178,89 @@ def _shaper(type_name: str, std: float) -> Shaper:
     return _SHAPERS[type_name](std)
 
 
-def _stream_bytes(seed: Sequence[int], start: int, count: int) -> np.ndarray:
-    first_word, skipped = divmod(start, 8)
-    generator = np.random.PCG64DXSM(seed)
+def _drawn_blocks(seed: Sequence[int], kind: TensorType, std: float, start: int, count: int) -> np.ndarray:
+    """Blocks [start, start + count) of the stream with that seed."""
+    first_word, skipped = divmod(start * kind.block_bytes, 8)
+    generator, num_bytes = np.random.PCG64DXSM(seed), count * kind.block_bytes
     generator.advance(first_word)
-    words = np.asarray(generator.random_raw((skipped + count + 7) // 8), "<u8")
-    return words.view(np.uint8)[skipped : skipped + count]
+    words = np.asarray(generator.random_raw((skipped + num_bytes + 7) // 8), "<u8")
+    blocks = words.view(np.uint8)[skipped : skipped + num_bytes].reshape(count, kind.block_bytes)
+    step = _PIECE_BYTES // kind.block_bytes
+    for first in range(0, count, step):
+        _shaper(kind.name, std)(blocks[first : first + step])
+    return blocks
+
+
+@dataclass
+class _DrawnRows(RowSource):
+    """Rows from a stream of their own."""
+
+    seed: Sequence[int]
+    kind: TensorType
+    std: float
+    mean: float
+    num_rows: int
+    row_blocks: int
+
+    def __call__(self, start: int, stop: int) -> np.ndarray:
+        assert 0 <= start <= stop <= self.num_rows
+        blocks = _drawn_blocks(
+            self.seed, self.kind, self.std, start * self.row_blocks, (stop - start) * self.row_blocks
+        )
+        if self.mean:
+            blocks.view("<f4")[:] += np.float32(self.mean)
+        return blocks.reshape(stop - start, self.row_blocks * self.kind.block_bytes)
+
+    def pick(self, rows: np.ndarray) -> np.ndarray:
+        return self._whole[rows]
+
+    @functools.cached_property
+    def _whole(self) -> np.ndarray:
+        return self(0, self.num_rows)
+
+
+@functools.lru_cache(maxsize=64)
+def _ring(seed: int, kind: TensorType, std: float, period: int) -> np.ndarray:
+    """`period` blocks, continued round so that a range of up to _RANGE_BYTES lies in one piece from any start."""
+    blocks = _drawn_blocks([seed, kind.id, *struct.pack("<f", std)], kind, std, 0, period)
+    ring = np.resize(blocks, (period + _RANGE_BYTES // kind.block_bytes + 1, kind.block_bytes))
+    ring.flags.writeable = False
+    return ring
+
+
+@dataclass
+class _RingRows(RowSource):
+    """Rows that go round a shared ring of blocks, from `offset` on. Reading them costs next to nothing.
+
+    The period is a prime, so `period` rows in a row all begin at different blocks, and so do the experts of a stack.
+    """
+
+    seed: int
+    kind: TensorType
+    std: float
+    period: int
+    offset: int
+    row_blocks: int
+
+    def __call__(self, start: int, stop: int) -> np.ndarray:
+        row_bytes = self.row_blocks * self.kind.block_bytes
+        if (stop - start) * row_bytes > _RANGE_BYTES:
+            return self.pick(np.arange(start, stop))
+        first = (self.offset + start * self.row_blocks) % self.period
+        return self._blocks[first : first + (stop - start) * self.row_blocks].reshape(stop - start, row_bytes)
+
+    def pick(self, rows: np.ndarray) -> np.ndarray:
+        return self._rows_by_first_block[(self.offset + rows * self.row_blocks) % self.period]
+
+    @functools.cached_property
+    def _blocks(self) -> np.ndarray:
+        return _ring(self.seed, self.kind, self.std, self.period)
+
+    @functools.cached_property
+    def _rows_by_first_block(self) -> np.ndarray:
+        return sliding_window_view(self._blocks.ravel(), self.row_blocks * self.kind.block_bytes)[
+            :: self.kind.block_bytes
+        ]
 
 
 def random_tensor(name: str, type_name: str, shape: tuple[int, ...], seed: int, std: float, mean: float = 0) -> Tensor:
@@ -187,21 +274,13 @@ def random_tensor(name: str, type_name: str, shape: tuple[int, ...], seed: int, 
             f"the rows of {name} have {shape[-1]} values, but {type_name} needs a multiple of "
             f"{tensor_type.block_values}; choose another type or size"
         )
-
-    def read_rows(start: int, stop: int) -> np.ndarray:
-        assert 0 <= start <= stop <= tensor.num_rows
-        data = _stream_bytes([*name.encode(), seed], start * tensor.row_bytes, (stop - start) * tensor.row_bytes)
-        blocks = data.reshape(-1, tensor_type.block_bytes)
-        shape_blocks = _shaper(type_name, std)
-        step = _PIECE_BYTES // tensor_type.block_bytes
-        for first in range(0, len(blocks), step):
-            shape_blocks(blocks[first : first + step])
-        if mean:
-            data.view("<f4")[:] += np.float32(mean)
-        return data.reshape(stop - start, tensor.row_bytes)
-
-    tensor = Tensor(name, tensor_type, shape, read_rows)
-    return tensor
+    num_rows, row_blocks = math.prod(shape[:-1]), shape[-1] // tensor_type.block_values
+    rows: RowSource = _DrawnRows([*name.encode(), seed], tensor_type, std, mean, num_rows, row_blocks)
+    if num_rows * row_blocks * tensor_type.block_bytes > _RANGE_BYTES and not mean:
+        least = max(shape[-2], _MIN_RING_VALUES // tensor_type.block_values)
+        period = next((prime for prime in _PERIODS if prime >= least), _PERIODS[-1])
+        rows = _RingRows(seed, tensor_type, std, period, zlib.crc32(name.encode()), row_blocks)
+    return Tensor(name, tensor_type, shape, rows)
 
 
 def random_rows(type_name: str, num_rows: int, row_length: int, seed: int) -> np.ndarray:

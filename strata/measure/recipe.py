@@ -9,7 +9,7 @@ from typing import NamedTuple
 class Recipe:
     """All that decides a synthetic model's bytes. `head_size` 0 stands for width / heads.
 
-    With `experts`, `ffn` is the width of one.
+    With `experts`, `ffn` is the width of one. With `mtp`, a draft layer follows the `layers`.
     """
 
     width: int
@@ -27,6 +27,7 @@ class Recipe:
     architecture: str = "llama"
     experts: int = 0
     table_rows: int = 0
+    mtp: bool = False
 
 
 class Weight(NamedTuple):

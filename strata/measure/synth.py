@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import os
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
@@ -57,10 +58,17 @@ _LIMITS = {
     "vocab": (MIN_VOCAB_SIZE, 2**20),
     "context": (1, 2**24),
     "tied": (0, 1),
+    "mtp": (0, 1),
     "experts": (10, 2**12),
     "table_rows": (16, 2**32),
 }
 
+# llama.cpp takes these in no other type.
+_SPLIT_TYPES = {
+    "split.no": gguf.GGUFValueType.UINT16,
+    "split.count": gguf.GGUFValueType.UINT16,
+    "split.tensors.count": gguf.GGUFValueType.INT32,
+}
 
 _ARCHITECTURES = {"llama": synth_llama, "qwen4exp": synth_qwen4exp}
 
@@ -76,7 +84,7 @@ def _parse_override(key: str, text: str) -> int | str:
     least, greatest = _LIMITS[key]
     if not (text.isdecimal() and len(text) <= len(str(2**64)) and least <= int(text) <= greatest):
         raise StrataError(f"a synthetic model cannot have {key}={text}; use a whole number from {least} to {greatest}")
-    return bool(int(text)) if key == "tied" else int(text)
+    return bool(int(text)) if key in ("tied", "mtp") else int(text)
 
 
 def _parse_spec(spec: str) -> Recipe:
@@ -92,8 +100,12 @@ def _parse_spec(spec: str) -> Recipe:
             raise StrataError(f"{spec} sets {key} twice; keep one")
         overrides[key] = _parse_override(key, text)
     recipe = dataclasses.replace(PRESETS[name], **overrides)
-    if recipe.architecture == "llama" and (recipe.experts or recipe.table_rows or recipe.type in synth_qwen4exp.MIXES):
-        raise StrataError(f"{name} has no experts, no table and no published mix of types; use flash-next for those")
+    if recipe.architecture == "llama" and (
+        recipe.experts or recipe.table_rows or recipe.mtp or recipe.type in synth_qwen4exp.MIXES
+    ):
+        raise StrataError(
+            f"{name} has no experts, table, draft layer or published mix of types; use flash-next for those"
+        )
     if recipe.architecture == "qwen4exp" and (recipe.width % 256 or recipe.tied):
         raise StrataError(f"{name} needs a width that is a multiple of 256, and tied=0; change {spec}")
     if recipe.heads % recipe.kv_heads:
@@ -160,7 +172,9 @@ def _pieces(tensor: Tensor) -> Iterator[np.ndarray]:
 
 
 def _add_metadata(writer: gguf.GGUFWriter, key: str, value: Any) -> None:
-    if isinstance(value, np.ndarray):
+    if key in _SPLIT_TYPES:
+        writer.add_key_value(key, value, _SPLIT_TYPES[key])
+    elif isinstance(value, np.ndarray):
         element = gguf.GGUFValueType.UINT64 if value.dtype == np.uint64 else None
         writer.add_key_value(key, value.tolist(), gguf.GGUFValueType.ARRAY, element)
     elif type(value) is int:
@@ -170,8 +184,29 @@ def _add_metadata(writer: gguf.GGUFWriter, key: str, value: Any) -> None:
         writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
 
 
-def write_gguf(model: ModelFile, out: Path) -> None:
-    """Writes a synthetic model as one GGUF file, a few megabytes at a time. A failure leaves `out` as it was."""
+def write_with_sparse_table(model: ModelFile, out: Path) -> Path:
+    """Writes two shards named after `out`, and returns the first. The second has the n-gram table as a hole."""
+    name = "per_layer_token_embd.weight"
+    if name not in model.tensors:
+        raise StrataError(f"{model.source} has no n-gram table. Leave out --sparse-table, or use flash-next.")
+    first, second = (out.with_name(f"{out.name.removesuffix('.gguf')}-{n:05}-of-00002.gguf") for n in (1, 2))
+    rest = dict(model.tensors)
+    table = {name: rest.pop(name)}
+
+    def split(index: int) -> dict[str, Any]:
+        return {"split.no": index, "split.count": 2, "split.tensors.count": len(model.tensors)}
+
+    architecture = {"general.architecture": model.metadata["general.architecture"]}
+    write_gguf(ModelFile(model.source, {**architecture, **split(1)}, table), second, as_hole=True)
+    write_gguf(ModelFile(model.source, {**model.metadata, **split(0)}, rest), first)
+    return first
+
+
+def write_gguf(model: ModelFile, out: Path, *, as_hole: bool = False) -> None:
+    """Writes a model as one GGUF file, a few megabytes at a time. A failure leaves `out` as it was.
+
+    `as_hole` leaves the weights unwritten, so that they read as zeros and take no room.
+    """
     total_bytes = sum(tensor.num_bytes for tensor in model.tensors.values())
     try:
         with (
@@ -194,7 +229,9 @@ def write_gguf(model: ModelFile, out: Path) -> None:
             (file,) = writer.fout
             writer.write_padding(file, file.tell())
             for tensor in model.tensors.values():
-                for piece in _pieces(tensor):
+                if as_hole:
+                    file.truncate(file.seek(tensor.num_bytes, os.SEEK_CUR))
+                for piece in () if as_hole else _pieces(tensor):
                     bar.update(file.write(piece.data))
                 writer.write_padding(file, tensor.num_bytes)
     except OSError as error:

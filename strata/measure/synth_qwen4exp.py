@@ -48,6 +48,8 @@ MIXES = {
         narrow="Q8_0", hyper="Q8_0", small="F32", head="Q8_0",
     ),
 }  # fmt: skip
+# The published draft layers are Q8_0, whatever the model is.
+_DRAFT_MIX = _Mix(("Q8_0",), ("Q8_0",), ("Q8_0",), narrow="Q8_0", hyper="Q8_0", small="F32", head="Q8_0")
 
 
 @dataclass(frozen=True)
@@ -78,8 +80,9 @@ def _is_recurrent(layer: int) -> bool:
 def settings(recipe: Recipe) -> dict[str, Any]:
     s, num_heads = _sizes(recipe), _num_ngram_heads(recipe)
     head_rows = recipe.table_rows // num_heads
-    ratios = [0 if _is_recurrent(layer) else _BLOCK_SIZE for layer in range(recipe.layers)]
+    ratios = [0 if _is_recurrent(layer) else _BLOCK_SIZE for layer in range(recipe.layers)] + [_BLOCK_SIZE] * recipe.mtp
     return {
+        **({"block_count": recipe.layers + 1, "nextn_predict_layers": 1} if recipe.mtp else {}),
         "rope.dimension_count": min(recipe.head_size // 8 * 2, s.indexer_size),
         "rope.dimension_sections": np.array([11, 11, 10, 0]),
         "full_attention_interval": _INTERVAL,
@@ -111,8 +114,10 @@ def settings(recipe: Recipe) -> dict[str, Any]:
 
 
 def weights(recipe: Recipe) -> Iterator[Weight]:
-    mix = MIXES.get(recipe.type)
     for layer, weight in _untyped_weights(recipe):
+        mix = MIXES.get(recipe.type)
+        if mix and layer == recipe.layers:
+            mix = _DRAFT_MIX
         yield weight._replace(type=_type_in(mix, weight, layer)) if mix and not weight.type else weight
 
 
@@ -137,7 +142,7 @@ def _untyped_weights(recipe: Recipe) -> Iterator[tuple[int, Weight]]:
     yield 0, Weight("token_embd.weight", (recipe.vocab, width), std=1)
     yield 0, matrix("output.weight", recipe.vocab, width, gain=3)
     yield from ((0, weight) for weight in _hyper("output_hc", width, s))
-    for layer in range(recipe.layers):
+    for layer in range(recipe.layers + recipe.mtp):
         for weight in _layer(recipe, s, layer):
             yield layer, weight._replace(name=f"blk.{layer}.{weight.name}")
     yield 0, Weight("per_layer_token_embd.weight", (recipe.table_rows, width // _num_ngram_heads(recipe)), std=1)
@@ -160,7 +165,12 @@ def _layer(recipe: Recipe, s: _Sizes, layer: int) -> Iterator[Weight]:
     for name in ("hc_attn", "hc_ffn"):
         yield from _hyper(name, width, s)
         yield matrix(f"{name}_inject.weight", _STREAMS, row_width, gain=_STREAMS)
-    yield from _delta_net(width, s) if _is_recurrent(layer) else _attention(recipe, s)
+    is_draft = layer == recipe.layers
+    if is_draft:
+        yield from (norm("nextn.enorm.weight", width), norm("nextn.hnorm.weight", row_width))
+        yield matrix("nextn.eh_proj.weight", width, 2 * width)
+        yield from _hyper("nextn.hc_head", width, s)
+    yield from _delta_net(width, s) if _is_recurrent(layer) and not is_draft else _attention(recipe, s)
     yield matrix("ffn_gate_inp.weight", recipe.experts, width, gain=2)
     yield matrix("ffn_gate_inp_shexp.weight", 1, width, gain=2)
     for name, rows, length, gain in (("gate", inner, width, 2), ("up", inner, width, 2), ("down", width, inner, 0.25)):

@@ -7,7 +7,7 @@ import pytest
 
 from strata.errors import StrataError
 from strata.measure.random_weights import RANDOM_TYPES, random_rows, random_tensor
-from strata.model.tensor_types import decode_rows
+from strata.model.tensor_types import decode_picked_rows, decode_rows
 
 
 @pytest.mark.parametrize("type_name", RANDOM_TYPES)
@@ -60,3 +60,23 @@ def test_unknown_type_and_partial_block_are_refused():
         random_rows("TQ1_0", 1, 256, seed=0)
     with pytest.raises(StrataError, match=r"576 values.*multiple of 256"):
         random_rows("Q4_K", 1, 576, seed=0)
+
+
+@pytest.mark.parametrize("type_name", ["Q2_0", "IQ2_S", "BF16"])
+def test_large_tensors_have_distinct_experts_and_rows_of_the_right_spread(type_name):
+    gate, up = (random_tensor(name, type_name, (512, 640, 2560), 0, 0.04) for name in ("gate", "up"))
+    assert len({t.read_rows(row, row + 1).tobytes() for t in (gate, up) for row in range(0, 512 * 640, 640)}) > 1000
+    assert len({row.tobytes() for row in gate.read_rows(640, 1280)}) == 640
+    assert decode_rows(gate, 640, 1280).std() == pytest.approx(0.04, rel=0.03)
+
+
+def test_no_two_tokens_of_a_real_vocabulary_share_a_row():
+    rows = random_tensor("output", "Q2_0", (248320, 256), 0, 1).read_rows(0, 248320)
+    assert len(np.unique(rows.view("V72"))) == 248320
+
+
+@pytest.mark.parametrize("num_rows", [100, 320001536])
+def test_picked_rows_are_those_of_a_range(num_rows):
+    tensor, rows = random_tensor("table", "IQ4_NL", (num_rows, 160), 0, 1), [num_rows - 1, 0, num_rows // 3, 0]
+    expected = np.concatenate([decode_rows(tensor, row, row + 1) for row in rows])
+    np.testing.assert_array_equal(decode_picked_rows(tensor, rows), expected)

@@ -9,7 +9,8 @@ import pytest
 
 from strata.errors import StrataError
 from strata.measure.random_weights import RANDOM_TYPES
-from strata.measure.synth import synthetic_model, write_gguf
+from strata.measure.synth import synthetic_model, write_gguf, write_with_sparse_table
+from strata.model.architectures import Model
 from strata.model.gguf_reader import open_gguf
 from tests.llama_reference import reference_logits
 
@@ -142,3 +143,22 @@ def test_a_failed_write_keeps_the_old_file(tmp_path):
 def test_an_impossible_path_is_explained(tmp_path, out):
     with pytest.raises(StrataError, match="cannot write"):
         write_gguf(synthetic_model("llama-tiny"), tmp_path / out)
+
+
+def test_a_table_of_real_length_can_be_a_hole_in_a_second_shard(tmp_path):
+    model = synthetic_model("flash-tiny,table_rows=320001536")
+    first = write_with_sparse_table(model, tmp_path / "cut.gguf")
+    assert sorted(os.listdir(tmp_path)) == [first.name, "cut-00002-of-00002.gguf"]
+    assert sum(path.stat().st_blocks * 512 for path in tmp_path.iterdir()) < 20e6
+    written = Model(open_gguf(first))
+    assert not written.table.rows([5, 6, 7], 0, 3).any()
+    assert stored(written.embedding) == stored(model.tensors["token_embd.weight"])
+    with pytest.raises(StrataError, match="no n-gram table"):
+        write_with_sparse_table(synthetic_model("llama-tiny"), tmp_path / "llama.gguf")
+
+
+def test_a_draft_layer_leaves_the_models_own_layers_as_they_are():
+    plain, drafting = (Model(synthetic_model(f"flash-next,layers=4,mtp={mtp}")) for mtp in (0, 1))
+    assert drafting.fingerprint(0, 4) == plain.fingerprint(0, 4)
+    added = [tensor for name, tensor in drafting.file.tensors.items() if name not in plain.file.tensors]
+    assert (len(added), round(sum(tensor.num_bytes for tensor in added) / 1e9, 1)) == (32, 2.8)

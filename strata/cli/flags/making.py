@@ -18,3 +18,8 @@ def add_synth(parser: argparse.ArgumentParser) -> None:
         help="llama-tiny, llama-135m, llama-1b, llama-8b, flash-tiny or flash-next",
     )
     parser.add_argument("-o", "--out", type=Path, required=True, metavar="FILE")
+    parser.add_argument(
+        "--sparse-table",
+        action="store_true",
+        help="write two shards, the second with the n-gram table as zeros that take no disk space",
+    )

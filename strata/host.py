@@ -4,6 +4,7 @@ import ctypes
 import mmap
 import os
 import sys
+import tempfile
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -23,6 +24,9 @@ _SYCL_LIBRARIES = (
 _CPU_DRIVER = _LIBRARIES / "libintelocl.so"
 _HUGE_PAGE_BYTES = 2 << 20
 _CORES = sorted(os.sched_getaffinity(0))
+_OWN_GROUPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+# In versions 2 and 1 of control groups: the limit, the use, and the prefix of counts that cover the groups below.
+_MEMORY_FILES = ("memory.max", "memory.current", ""), ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
 _placed_threads: set[int] = set()
 
 
@@ -60,12 +64,34 @@ def cpu_features() -> frozenset[str]:
 
 
 def num_cores() -> int:
-    """The processors that this process may use."""
-    return len(_CORES)
+    """The processors that this process may use, within any quota of its control groups."""
+    limits = [len(_CORES)]
+    for folder in _control_groups("cpu"):
+        words = _words(folder / "cpu.max") or _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
+        if words and words[0].isdigit():
+            limits.append(-(-int(words[0]) // int(words[1])))
+    return min(limits)
 
 
 def available_memory_bytes() -> int:
-    return int(_field("/proc/meminfo", "MemAvailable").split()[0]) * 1024
+    """Within any limit of this process's control groups. Cached files count as available."""
+    limits = [int(_field("/proc/meminfo", "MemAvailable").split()[0]) * 1024]
+    for folder in _control_groups("memory"):
+        for limit_name, used_name, prefix in _MEMORY_FILES:
+            limit, used, stat = (_words(folder / name) for name in (limit_name, used_name, "memory.stat"))
+            if limit and limit[0].isdigit() and used:
+                counts = dict(zip(stat[::2], stat[1::2], strict=True))
+                cached = sum(int(counts.get(f"{prefix}{name}_file", 0)) for name in ("active", "inactive"))
+                limits.append(max(int(limit[0]) - int(used[0]) + cached, 0))
+    return min(limits)
+
+
+def scratch_mapping(folder: Path, num_bytes: int) -> mmap.mmap:
+    """Memory backed by a nameless file in `folder`. Its room is claimed now, since a full disk later means a signal."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryFile(dir=folder) as file:
+        os.posix_fallocate(file.fileno(), 0, num_bytes)
+        return mmap.mmap(file.fileno(), num_bytes)
 
 
 def machine_id() -> str:
@@ -112,6 +138,22 @@ def give_cores(thread_ids: Iterable[int]) -> None:
 def _prepended(path: Path, variable: str) -> str:
     others = [entry for entry in os.environ.get(variable, "").split(os.pathsep) if entry not in ("", str(path))]
     return os.pathsep.join([str(path), *others])
+
+
+def _control_groups(controller: str) -> Iterator[Path]:
+    """The folders of this process's group and of all above it. A container sees only some of them."""
+    for line in _words(_OWN_GROUPS):
+        controllers, _, path = line.partition(":")[2].partition(":")
+        if controller in controllers.split(",") or (path and not controllers):
+            own = Path(path.lstrip("/"))
+            yield from (_GROUPS / controllers / folder for folder in (own, *own.parents))
+
+
+def _words(path: Path) -> list[str]:
+    try:
+        return path.read_text().split()
+    except OSError:
+        return []
 
 
 def _field(path: str, name: str) -> str:

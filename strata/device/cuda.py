@@ -54,14 +54,16 @@ class CudaDevice(Device):
     def write(self, place: Buffer | Place, array: np.ndarray) -> None:
         assert array.flags.c_contiguous
         self._enter()
-        # The driver stages pageable memory before it returns.
-        _checked(driver.cuMemcpyHtoDAsync(place.address, array.ctypes.data, array.nbytes, self._stream))
+        _checked(driver.cuMemcpyAsync(place.address, array.ctypes.data, array.nbytes, self._stream))
+        # The driver stages pageable memory before it returns, but promises that only on the way to the card.
+        if (place.buffer if isinstance(place, Place) else place).in_host:
+            self.wait()
 
     def read(self, place: Buffer | Place, array: np.ndarray) -> np.ndarray:
         assert array.flags.c_contiguous
         self._enter()
         if array.nbytes:
-            _checked(driver.cuMemcpyDtoHAsync(array.ctypes.data, place.address, array.nbytes, self._stream))
+            _checked(driver.cuMemcpyAsync(array.ctypes.data, place.address, array.nbytes, self._stream))
         self.wait()
         return array
 
@@ -94,6 +96,14 @@ class CudaDevice(Device):
     def _allocate(self, num_bytes: int) -> int:
         self._enter()
         return int(self._own(driver.cuMemAlloc(num_bytes), "cuMemFree"))
+
+    def _allocate_in_host(self, num_bytes: int) -> int:
+        self._enter()
+        # Host and card share one address space, so kernels take the host's own pointer.
+        result = driver.cuMemHostAlloc(num_bytes, driver.CU_MEMHOSTALLOC_DEVICEMAP)
+        if result[0] == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+            raise StrataError(f"Could not pin {num_bytes:,} bytes of host memory. Free memory, or use fewer layers.")
+        return int(self._own(result, "cuMemFreeHost"))
 
     def _copy(self, destination: int, source: int, num_bytes: int) -> None:
         self._enter()

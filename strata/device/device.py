@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
+from strata import host
 from strata.device.plan import Buffer, Launch, Place
 from strata.device.target import Target
 from strata.errors import StrataError
@@ -56,6 +57,10 @@ class Device(ABC):
     def _allocate(self, num_bytes: int) -> int:
         """The address of new memory, which lives until `close`."""
 
+    @abstractmethod
+    def _allocate_in_host(self, num_bytes: int) -> int:
+        """The same, in host memory that kernels can reach."""
+
     def copy(self, destination: Buffer | Place, source: Buffer | Place, num_bytes: int | None = None) -> None:
         """Queue a copy of `num_bytes`, by default of a whole buffer."""
         if num_bytes is None:
@@ -78,11 +83,17 @@ class Device(ABC):
 
     def check_room(self, buffers: Sequence[Buffer], reserve_mib: int) -> None:
         """Refuse what would not fit. Some drivers spill to host memory instead, and may hang the machine."""
-        needed, free = sum(map(room, buffers)), self.free_bytes()
+        needed, free = device_bytes(buffers), self.free_bytes()
         if needed > free - reserve_mib * _MIB:
             raise StrataError(
                 f"{self.name} has {free // _MIB:,} MiB free, less {reserve_mib:,} MiB in reserve, but "
                 f"{-(-needed // _MIB):,} MiB are needed. Give it fewer layers, or lower --max-context or --prefill."
+            )
+        in_host, free = sum(room(buffer) for buffer in buffers if buffer.in_host), self._free_host_bytes()
+        if in_host > free:
+            raise StrataError(
+                f"--kv-resident and --mmap-experts leave {-(-in_host // _MIB):,} MiB to the host, which has "
+                f"{free // _MIB:,} MiB for that. Give {self.name} fewer layers, or lower --max-context."
             )
         largest = max(map(room, buffers))
         if largest > self.max_buffer_bytes:
@@ -94,11 +105,13 @@ class Device(ABC):
     def load(self, buffers: Iterable[Buffer]) -> None:
         """Allocate the buffers that are not yet, and stream their contents in."""
         new = [buffer for buffer in buffers if not buffer.address]
-        for arena in _arenas(new, min(_ARENA_BYTES, self.max_buffer_bytes)):
-            address = self._allocate(sum(map(room, arena)))
-            for buffer in arena:
-                buffer.address = address
-                address += room(buffer)
+        for in_host, allocate in ((False, self._allocate), (True, self._allocate_in_host)):
+            alike = [buffer for buffer in new if buffer.in_host == in_host]
+            for arena in _arenas(alike, min(_ARENA_BYTES, self.max_buffer_bytes)):
+                address = allocate(sum(map(room, arena)))
+                for buffer in arena:
+                    buffer.address = address
+                    address += room(buffer)
         with progress_bar("load", sum(buffer.num_bytes for buffer in new if buffer.contents), "B") as bar:
             for buffer in new:
                 offset = 0
@@ -107,6 +120,14 @@ class Device(ABC):
                     self.write(buffer.at(offset), piece)
                     offset += piece.nbytes
                     bar.update(piece.nbytes)
+
+    def _free_host_bytes(self) -> int:
+        return host.available_memory_bytes()
+
+
+def device_bytes(buffers: Iterable[Buffer]) -> int:
+    """What the buffers take of a device's own memory."""
+    return sum(room(buffer) for buffer in buffers if not buffer.in_host)
 
 
 def room(buffer: Buffer) -> int:

@@ -28,11 +28,15 @@ class Kernel:
 
 @dataclass(eq=False)
 class Buffer:
-    """Device memory. `contents` yields its first bytes piece by piece, and `address` is set on allocation."""
+    """Device memory. `contents` yields its first bytes piece by piece, and `address` is set on allocation.
+
+    Kernels reach one that is `in_host` in the same way, though it lies in host memory.
+    """
 
     num_bytes: int
     contents: Callable[[], Iterable[np.ndarray]] | None = None
     address: int = 0
+    in_host: bool = False
 
     @classmethod
     def holding(cls, array: np.ndarray) -> "Buffer":

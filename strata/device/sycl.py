@@ -150,10 +150,16 @@ class SyclDevice(Device):
             _call("DPCTLfree_with_queue", self._allocations.popitem()[0], self._handle)
 
     def _allocate(self, num_bytes: int) -> int:
-        address = _call("DPCTLmalloc_device", num_bytes, self._handle)
+        return self._allocated("DPCTLmalloc_device", num_bytes, device_bytes=num_bytes)
+
+    def _allocate_in_host(self, num_bytes: int) -> int:
+        return self._allocated("DPCTLmalloc_host", num_bytes, device_bytes=0)
+
+    def _allocated(self, allocator: str, num_bytes: int, device_bytes: int) -> int:
+        address = _call(allocator, num_bytes, self._handle)
         if not address:
             raise StrataError(f"{self.name} could not allocate {num_bytes:,} bytes. Free memory, or use fewer layers.")
-        self._allocations[address] = num_bytes
+        self._allocations[address] = device_bytes
         return address
 
     def _transfer(self, destination: int, source: int, num_bytes: int) -> None:

@@ -1,6 +1,8 @@
 """The SYCL CPU device, whose memory is the host's and which runs a whole plan as one launch."""
 
 import ctypes
+import mmap
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,24 +13,33 @@ from strata.device.cache import RELAY
 from strata.device.plan import Buffer, Kernel, Launch, argument_words
 from strata.device.sycl import SyclDevice
 from strata.device.target import Target
+from strata.errors import StrataError
+from strata.folders import cache_folder
 from strata.kernels.sizes import (
     CREW_ROLL,
     CREW_SIZE,
     STEP_ARGUMENTS,
+    STEP_DONE,
     STEP_FUNCTION,
     STEP_GROUPS,
     STEP_TAKEN,
     STEP_WORDS,
 )
 
+_THREADED_COPY_BYTES = 16 << 20
+
 
 class CpuDevice(SyclDevice):
-    """The Intel GPU form, which is run here to check it, is launched kernel by kernel as a GPU would."""
+    """The Intel GPU form, which is run here to check it, is launched kernel by kernel as a GPU would.
+
+    What a GPU would leave in host memory goes to a scratch file here, which the system pages in as memory allows.
+    """
 
     def __init__(self, name: str, device: Any, target: Target) -> None:
         super().__init__(name, device, target)
         self.max_buffer_bytes = device.max_mem_alloc_size
         self._addresses: dict[Kernel, int] = {}
+        self._mappings: list[mmap.mmap] = []
 
     def free_bytes(self) -> int:
         return host.available_memory_bytes()
@@ -48,17 +59,25 @@ class CpuDevice(SyclDevice):
         self.load([table, crew])
         relay = super().prepare([Launch(RELAY, num_threads, 1, (table, crew, len(steps), num_threads))])
 
+        self.write(table, steps)
+        self.write(crew, empty_crew)
+        counters = _words_of(table).reshape(steps.shape)[:, STEP_TAKEN : STEP_DONE + 1]
+        roll = _words_of(crew)[CREW_SIZE:]
+
         def replay() -> None:
-            # These clear the counters.
-            self.write(table, steps)
-            self.write(crew, empty_crew)
+            counters[:] = roll[:] = 0
             # The thread that waits is one of those that the runtime puts to work.
             with host.on_first_core():
                 relay()
                 self.wait()
-            host.give_cores(self.read(crew, np.empty_like(empty_crew))[CREW_ROLL:].tolist())
+            host.give_cores(roll[CREW_ROLL - CREW_SIZE :].tolist())
 
         return replay
+
+    def close(self) -> None:
+        super().close()
+        while self._mappings:
+            self._mappings.pop().close()
 
     def _address_of(self, kernel: Kernel) -> int:
         if kernel not in self._addresses:
@@ -73,7 +92,30 @@ class CpuDevice(SyclDevice):
         host.prefer_huge_pages(address, num_bytes)
         return address
 
+    def _allocate_in_host(self, num_bytes: int) -> int:
+        if self.target.is_gpu:
+            return super()._allocate_in_host(num_bytes)
+        folder = cache_folder("experts")
+        try:
+            self._mappings.append(host.scratch_mapping(folder, num_bytes))
+        except OSError as error:
+            raise StrataError(
+                f"Cannot keep experts in {folder}: {error.strerror}. Set STRATA_CACHE to another folder."
+            ) from None
+        return np.frombuffer(self._mappings[-1], np.uint8).ctypes.data
+
+    def _free_host_bytes(self) -> int:
+        # A scratch file's room on the disk is claimed when it is made.
+        return super()._free_host_bytes() if self.target.is_gpu else sys.maxsize
+
+    def _copy(self, destination: int, source: int, num_bytes: int) -> None:
+        (self._transfer if num_bytes < _THREADED_COPY_BYTES else super()._copy)(destination, source, num_bytes)
+
     def _transfer(self, destination: int, source: int, num_bytes: int) -> None:
         # A queued copy would only wake the runtime's threads.
         self.wait()
         ctypes.memmove(destination, source, num_bytes)
+
+
+def _words_of(buffer: Buffer) -> np.ndarray:
+    return np.ctypeslib.as_array((ctypes.c_int32 * (buffer.num_bytes // 4)).from_address(buffer.address))

@@ -6,30 +6,30 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from itertools import chain
-from pathlib import Path
 
 import numpy as np
 
-from strata.device.device import Device, room
+from strata.device.device import Device, device_bytes
 from strata.device.plan import buffers_of
 from strata.device.replay import Plans
 from strata.device.target import Target
-from strata.errors import StrataError, printable
 from strata.link.batch import Batch, Span, StageInfo
 from strata.model.architectures import Model
 from strata.model.geometry import fingerprint
 from strata.model.pages import Pages
 from strata.model.projection import plan_widths
 from strata.model.workspace import Workspace
+from strata.worker.fit import Excess
+from strata.worker.footprint import Footprints
 from strata.worker.states import SlotStates
-
-# The name goes into messages and the handshake, and a file may give one of any length.
-_MAX_NAME_LENGTH = 200
 
 
 @dataclass(frozen=True)
 class StageOptions:
-    """`prefill` is the most rows in one pass; a longer batch takes several."""
+    """`prefill` is the most rows in one pass; a longer batch takes several.
+
+    A GPU holds `kv_resident` positions of K/V, or all if that is 0, and host memory the rest.
+    """
 
     max_context: int = 4096
     num_slots: int = 1
@@ -38,11 +38,21 @@ class StageOptions:
     reserve_mib: int = 0
     num_checkpoints: int = 8
     cache_tokens: int = 8192
+    kv_resident: int = 0
+    mmap_experts: bool = False
+
+    @property
+    def max_rows(self) -> int:
+        return min(self.prefill, self.num_slots * self.max_context)
 
     @property
     def usable_cache_tokens(self) -> int:
         """`cache_tokens`, or as many of them as the checkpoints could ever hold."""
         return min(self.cache_tokens, self.num_checkpoints * self.max_context)
+
+    def pages(self, target: Target) -> Pages:
+        limits = self.num_slots, self.max_context, self.num_checkpoints, self.usable_cache_tokens
+        return Pages(self.kv_type, *limits)
 
     def flags(self) -> list[str]:
         """What gives a worker these options."""
@@ -55,19 +65,14 @@ class StageOptions:
             "prompt-cache": self.num_checkpoints,
             "prompt-cache-tokens": self.cache_tokens,
         }
-        return [f"--{name}={value}" for name, value in values.items()]
+        return [f"--{name}={value}" for name, value in values.items()] + ["--mmap-experts"] * self.mmap_experts
 
 
 def describe(model: Model, options: StageOptions, begin: int, end: int, device_name: str) -> StageInfo:
     geometry = model.geometry
-    if not 0 <= begin < end <= geometry.num_layers:
-        raise StrataError(
-            f"Layers [{begin}, {end}) are not a range of this model's {geometry.num_layers}. "
-            f"Choose --stage-begin below --stage-end, and that at most {geometry.num_layers}."
-        )
-    name = str(model.file.metadata.get("general.name", Path(model.file.source).name))
+    model.check_layers(begin, end)
     return StageInfo(
-        model_name=printable(name[:_MAX_NAME_LENGTH]),
+        model_name=model.name,
         architecture=geometry.architecture,
         model_fingerprint=fingerprint(model.file, geometry),
         num_layers=geometry.num_layers,
@@ -89,19 +94,12 @@ class StageLayout:
     """A stage's buffers and launches for a target, with no device involved."""
 
     def __init__(self, model: Model, target: Target, options: StageOptions, begin: int, end: int) -> None:
-        max_rows = min(options.prefill, options.num_slots * options.max_context)
-        self.pages = Pages(
-            options.kv_type,
-            options.num_slots,
-            options.max_context,
-            options.num_checkpoints,
-            options.usable_cache_tokens,
-        )
-        self.work = Workspace(target, model.geometry.row_width, max_rows)
+        self.pages = options.pages(target)
+        self.work = Workspace(target, model.geometry.row_width, options.max_rows)
         self.layers = model.layers(target, begin, end, self.pages)
         self.launches = {
             width: [launch for layer in self.layers for launch in layer.launches(self.work, width)]
-            for width in plan_widths(max_rows)
+            for width in plan_widths(options.max_rows)
         }
         self.states = SlotStates(self.layers, self.pages, self.work)
         self.buffers = list(dict.fromkeys([*buffers_of(chain(*self.launches.values())), *self.states.buffers]))
@@ -116,11 +114,19 @@ class DeviceStage:
             cleanup.callback(device.close)
             info = describe(model, options, begin, end, device.name)
             self._layout = StageLayout(model, device.target, options, begin, end)
-            device.check_room(self._layout.buffers, options.reserve_mib)
-            self._plans = Plans(device, self._layout.launches, options.reserve_mib)
-            device.load(self._layout.buffers)
+            buffers = self._layout.buffers
+            excess = Excess(
+                device, self._layout.layers, begin, device_bytes(buffers), device.free_bytes(), options.reserve_mib
+            )
+            if excess.over_bytes > 0:
+                if not (options.mmap_experts and excess.is_within_experts):
+                    raise excess.refusal(Footprints(model, device.target, options, begin, end))
+                excess.move_experts_to_host()
+            # The reserve was counted above, and free memory may have moved a little since.
+            self._plans = Plans(device, self._layout.launches, reserve_mib=0)
+            device.load(buffers)
             cleanup.pop_all()
-        self.info = replace(info, memory_bytes=sum(map(room, self._layout.buffers)))
+        self.info = replace(info, memory_bytes=device_bytes(buffers))
         self._timed_plans: dict[int, Callable[[], list[float]]] = {}
         self.compute_s = 0.0
 

@@ -2,6 +2,10 @@ import os
 import subprocess
 import sys
 
+import pytest
+
+from strata import host
+
 
 def test_the_cpu_device_is_found_with_no_variable_set_and_hides_no_registered_driver(tmp_path):
     (tmp_path / "gpu.icd").write_text("libregistered-gpu-driver.so\n")
@@ -11,3 +15,38 @@ def test_the_cpu_device_is_found_with_no_variable_set_and_hides_no_registered_dr
     done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
     assert done.stdout == "1\n"
     assert "file=libregistered-gpu-driver.so" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("own", "files"),
+    [
+        (
+            "0::/pods/one",
+            {
+                "pods/one/memory.max": "max",
+                "pods/one/cpu.max": "max 100000",
+                "pods/memory.max": "5000",
+                "pods/memory.current": "3000",
+                "pods/memory.stat": "anon 2300\nactive_file 200\ninactive_file 500",
+                "pods/cpu.max": "50000 100000",
+            },
+        ),
+        (
+            "4:memory:/unseen\n2:cpu,cpuacct:/unseen\n0::/",
+            {
+                "memory/memory.limit_in_bytes": "5000",
+                "memory/memory.usage_in_bytes": "3000",
+                "memory/memory.stat": "inactive_file 1\ntotal_inactive_file 700",
+                "cpu,cpuacct/cpu.cfs_quota_us": "100000",
+                "cpu,cpuacct/cpu.cfs_period_us": "100000",
+            },
+        ),
+    ],
+)
+def test_memory_and_cores_stay_within_a_containers_limits(tmp_path, monkeypatch, own, files):
+    for name, text in {"own": own, **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    monkeypatch.setattr(host, "_OWN_GROUPS", tmp_path / "own")
+    monkeypatch.setattr(host, "_GROUPS", tmp_path)
+    assert (host.available_memory_bytes(), host.num_cores()) == (2700, 1)

@@ -124,11 +124,6 @@ def test_a_refused_batch_changes_nothing(model, stage):
     assert same_bits(stage.run(batch_of(model, [[5, 6, 7]], Span(0, 2, 1, 1, 1))), expected)
 
 
-def test_a_stage_too_large_for_its_device_is_refused_before_it_loads(model):
-    with pytest.raises(StrataError, match=r"[Ll]ower .*--max-context"):
-        stage_of(model, max_context=2**24, num_slots=1024)
-
-
 def test_odd_sizes_biases_and_a_partial_rotation_match_the_reference():
     file = synthetic_model("llama-tiny,type=F32,width=50,heads=6,kv_heads=2,head_size=22,ffn=77,vocab=301,layers=2")
     tensors = dict(file.tensors)

@@ -30,6 +30,8 @@ def add_stage(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="device memory to leave free (700)",
     )
+    add("--mmap-experts", action="store_true", help="keep the experts that do not fit in host memory, and not refuse")
+    add("--stream-experts", action="store_true", help="changes nothing: weights always load through a small buffer")
     add("--batch", dest="num_slots", type=whole(1, 1024), default=1, metavar="N", help="sequences at once (1)")
     add(
         "--prompt-cache",

@@ -1,0 +1,59 @@
+"""What a stage takes of its device, and what it does when the device has less."""
+
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from strata.device.choice import open_device, target_of
+from strata.errors import StrataError
+from strata.link.batch import Span
+from strata.measure.synth import synthetic_model
+from strata.model.architectures import Model
+from strata.worker.footprint import Footprints
+from strata.worker.stage import DeviceStage, StageOptions
+from tests.forms import batch_of, same_bits
+
+MODEL, OPTIONS = Model(synthetic_model("flash-tiny")), StageOptions(max_context=150, num_slots=3, prefill=70)
+FOOTPRINTS = Footprints(MODEL, target_of("cpu"), OPTIONS)
+NEEDED = FOOTPRINTS.of(0, 4).device_bytes
+# Three matrices of 64 x 256 values in Q8_0.
+EXPERT_BYTES = 3 * 64 * 256 // 32 * 34
+
+
+def stage_within(free_bytes, begin=0, end=4, **options):
+    device = open_device("cpu")
+    device.free_bytes = lambda: free_bytes
+    return closing(DeviceStage(MODEL, device, replace(OPTIONS, **options), begin, end))
+
+
+@pytest.mark.parametrize(("begin", "end"), [(0, 4), (0, 1), (1, 3), (3, 4)])
+def test_a_footprint_is_exactly_what_the_stage_needs(begin, end):
+    needed = FOOTPRINTS.of(begin, end).device_bytes
+    with stage_within(needed, begin, end) as stage:
+        assert stage.info.memory_bytes == needed
+    with pytest.raises(StrataError, match="1 MiB too much, or 1 of"):
+        stage_within(needed - 1, begin, end)
+
+
+def test_a_refusal_counts_the_experts_that_are_over_and_names_a_range_that_fits():
+    with pytest.raises(StrataError, match=r"2 MiB too much, or 30 of 96 experts.*--stage-end 3\).*--mmap-experts"):
+        stage_within(NEEDED + (1 << 20) - 30 * EXPERT_BYTES, reserve_mib=1)
+    with pytest.raises(StrataError, match=r"Layers \[0, 2\) would fit"):
+        stage_within(FOOTPRINTS.of(0, 3).device_bytes - 1)
+
+
+def test_a_stage_that_is_too_large_without_its_experts_is_refused_before_it_loads():
+    with pytest.raises(StrataError, match=r"too much\. Not even one layer would fit\. Lower --max-context.*prefill\.$"):
+        stage_within(1 << 20, max_context=2**14, num_slots=1000, mmap_experts=True)
+
+
+def test_only_the_experts_that_are_over_leave_the_device_and_no_bit_changes():
+    batch = batch_of(MODEL, [np.random.default_rng(0).integers(512, size=40).tolist()], Span(0, 0, 40, 40, 40))
+    with stage_within(NEEDED, mmap_experts=True) as stage:
+        assert stage.info.memory_bytes == NEEDED
+        expected = stage.run(batch)
+    with stage_within(NEEDED - 30 * EXPERT_BYTES, mmap_experts=True) as stage:
+        assert stage.info.memory_bytes == NEEDED - 32 * EXPERT_BYTES
+        assert same_bits(stage.run(batch), expected)

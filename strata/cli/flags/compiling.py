@@ -2,6 +2,7 @@
 
 import argparse
 
+from strata.cli.flags.drafting import add_drafting
 from strata.cli.flags.stage import add_stage
 from strata.cli.flags.values import MODEL_HELP, list_of
 from strata.device.target import TARGETS
@@ -13,3 +14,4 @@ def add_compile(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--kernels", action="store_true", help="instead, those that `strata bench --kernels` times")
     parser.add_argument("--types", type=list_of(str.upper), metavar="TYPE,...", help="with --kernels (all)")
     add_stage(parser)
+    add_drafting(parser)

@@ -34,8 +34,13 @@ class Prices(NamedTuple):
 
     def further_rate(self, chances: Sequence[float], next_chance: float, limit: int) -> float:
         """The best rate within reach if the draft layer goes on from `chances`, to at most `limit` drafts."""
-        longer = ([*chances, *[next_chance] * (count - len(chances))] for count in range(len(chances) + 1, limit + 1))
-        return max((self.best_count(each, len(each))[1] for each in longer), default=0)
+        tokens, reach, best = 1.0, 1.0, 0.0
+        for count in range(1, limit + 1):
+            reach *= chances[count - 1] if count <= len(chances) else next_chance
+            tokens += reach
+            if count > len(chances):
+                best = max(best, tokens / (1 + count * (self.row + self.step)))
+        return best
 
 
 class Costs:

@@ -1,21 +1,32 @@
-"""The drafts of every slot, chosen between the suffix drafter and the draft layer by what each is worth."""
+"""The drafts of every slot, from the suffix drafter and the draft layer."""
 
+import logging
 import math
-from collections.abc import Collection, Sequence
+import time
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from strata.main.drafting.costs import Costs
+from strata.main.drafting.costs import Costs, Prices
+from strata.main.drafting.layout import DraftLayout, uses_draft_layer
+from strata.main.drafting.mtp import DraftLayer
 from strata.main.drafting.odds import Guess, Odds, lookup_kind
 from strata.main.drafting.options import DraftOptions
+from strata.main.drafting.policy import Proposal
 from strata.main.drafting.suffix import SuffixIndex
 from strata.main.head import Head
 from strata.model.architectures import Model
 from strata.worker.stage import StageOptions
 
+log = logging.getLogger(__name__)
+
 # With --spec given, the clock has no say in this many windows, so that a run's counts repeat on any split.
 _REPEATABLE_WINDOWS = 512
+# A draft layer that does not pay is still tried once in this many windows, in case the text has changed.
+_PROBE_WINDOWS = 8
+# No bet is this long a shot, so the draft layer is spared the work.
+_HOPELESS = 0.1
 
 
 @dataclass(frozen=True)
@@ -47,20 +58,39 @@ class _Slot:
     index: SuffixIndex
     odds: Odds = field(default_factory=Odds)
     chances: dict[tuple[int, int], float] = field(default_factory=dict)
+    num_skipped: int = 0
 
 
 class Drafter:
-    """One thread uses it, the same as the head's. Between resets and restores, a slot's tokens may only grow."""
+    """One thread uses it, the same as the head's. Between resets and restores, a slot's tokens may only grow.
+
+    For benchmarks on random weights, `script(slot, position, token)` replaces each of the draft layer's guesses after
+    the work for it is done.
+    """
 
     def __init__(self, model: Model, options: DraftOptions, head: Head, stage: StageOptions) -> None:
-        self._options = options
-        self.max_drafts = options.max_lookup_drafts
-        self._slots = [_Slot(SuffixIndex(options.suffix_draft, stage.max_context)) for _ in range(stage.num_slots)]
-        self._costs = Costs(0 if options.spec is None else _REPEATABLE_WINDOWS)
+        self._model, self._stage, self._window = model, stage, options.mtp_window
+        self._loaded: DraftLayer | None = None
+        self.script: Callable[[int, int, int], int] | None = None
+        if uses_draft_layer(model, options):
+            layout = DraftLayout(model, head.layout, stage, options)
+            self._loaded = DraftLayer(head.device, layout, stage.reserve_mib)
+            log.info("draft layer: main process, on %s, from %s", head.device.name, layout.source)
+        self.retune(options)
+
+    def retune(self, options: DraftOptions) -> None:
+        """Draft by other options, having learned nothing, while no slot is in use. The draft layer stays as loaded."""
+        self._options, self._costs = options, Costs(0 if options.spec is None else _REPEATABLE_WINDOWS)
+        self._layer = self._loaded if uses_draft_layer(self._model, options) else None
+        self.max_drafts = max(options.max_lookup_drafts, options.max_layer_drafts if self._layer else 0)
+        indexes = (SuffixIndex(options.suffix_draft, self._stage.max_context) for _ in range(self._stage.num_slots))
+        self._slots = [_Slot(index) for index in indexes]
 
     def first_wanted(self, prompt_length: int) -> int:
         """The first position of a prompt whose row the last stage must return."""
-        return prompt_length - 1
+        if not self._layer:
+            return prompt_length - 1
+        return max(prompt_length - self._window, 0) if self._window else 0
 
     def reset(self, slot: int) -> None:
         self.restore(slot, 0)
@@ -69,14 +99,24 @@ class Drafter:
         """Start the slot as that checkpoint, or empty if there is none."""
         self._slots[slot].index.clear()
         self._slots[slot] = _Slot(self._slots[slot].index)
+        if self._layer:
+            self._layer.restore(slot, checkpoint)
 
     def feed(self, slot: int, tokens: Sequence[int], position: int, rows: np.ndarray) -> None:
         """The last stage's `rows` from `position` on, which are verified. Rows that were fed before are ignored."""
+        if self._layer:
+            self._layer.feed(slot, tokens, position, rows)
 
     def save(self, slot: int, checkpoint: int) -> None:
         """Keep the slot, as far as it has been fed."""
+        if self._layer:
+            self._layer.save(slot, checkpoint)
+        else:
+            self.forget([checkpoint])
 
-    def forget(self, checkpoints: Collection[int]) -> None: ...
+    def forget(self, checkpoints: Collection[int]) -> None:
+        if self._loaded and checkpoints:
+            self._loaded.forget(checkpoints)
 
     def timed(self, num_slots: int, num_rows: int, seconds: float) -> None:
         """Report how long a pass of windows took, from its first stage to its picks."""
@@ -84,21 +124,66 @@ class Drafter:
 
     def draft(self, asks: Sequence[Ask]) -> list[Draft]:
         """For distinct slots that will share a pass."""
-        return [self._draft(ask, len(asks)) for ask in asks]
+        if not self.max_drafts:
+            return [Draft()] * len(asks)
+        prices = self._costs.prices(len(asks))
+        proposals = [self._propose(ask, prices) for ask in asks]
+        if self._layer:
+            pairs = zip(asks, proposals, strict=True)
+            self._run_layer(self._layer, [pair for pair in pairs if self._wants_layer(self._layer, *pair)], len(asks))
+        return [self._conclude(ask, proposal) for ask, proposal in zip(asks, proposals, strict=True)]
 
-    def _draft(self, ask: Ask, num_slots: int) -> Draft:
-        slot, position = self._slots[ask.slot], len(ask.tokens)
-        count = min(ask.limit, self.max_drafts + ask.bet) if self.max_drafts else 0
-        if count <= 0:
-            return Draft()
+    def _propose(self, ask: Ask, prices: Prices) -> Proposal:
+        """With the lookup's guesses in it."""
+        slot, options = self._slots[ask.slot], self._options
         slot.odds.settle(ask.tokens)
-        tokens, length = slot.index.lookup(ask.tokens, ask.assumed, count)
+        limit = min(ask.limit, self._stage.max_context - len(ask.tokens) - len(ask.assumed))
+        looked_up = []
+        if limit > 0 and options.max_lookup_drafts:
+            tokens, length = slot.index.lookup(ask.tokens, ask.assumed, min(limit, options.max_lookup_drafts + ask.bet))
+            looked_up = [Guess(token, lookup_kind(length + index)) for index, token in enumerate(tokens)]
+        layer_limit = min(limit, options.max_layer_drafts + ask.bet)
+        return Proposal(slot.odds, prices, looked_up, layer_limit, options.spec_min_p, num_free=int(ask.bet))
+
+    def _wants_layer(self, layer: DraftLayer, ask: Ask, proposal: Proposal) -> bool:
+        if proposal.layer_limit <= 0 or not layer.can_begin(ask.slot, ask.tokens):
+            return False
+        if proposal.layer_pays():
+            return self._chance_of_assumed(ask) >= _HOPELESS
+        slot = self._slots[ask.slot]
+        slot.num_skipped += not ask.bet
+        return not ask.bet and slot.num_skipped % _PROBE_WINDOWS == 0
+
+    def _run_layer(self, layer: DraftLayer, going: list[tuple[Ask, Proposal]], num_slots: int) -> None:
+        """Step all slots together, first through what they assume and then through their own guesses."""
+        picks, depth = layer.begin({ask.slot: ask.tokens for ask, _ in going}) if going else [], 0
+        while going:
+            next_tokens = {}
+            for (ask, proposal), (token, probability) in zip(going, picks, strict=True):
+                if depth < len(ask.assumed):
+                    next_tokens[ask.slot] = ask.assumed[depth]
+                    continue
+                if self.script:
+                    token, probability = self.script(ask.slot, len(ask.tokens) + depth, token), 1.0
+                if proposal.take(token, probability):
+                    next_tokens[ask.slot] = token
+            going, depth = [pair for pair in going if pair[0].slot in next_tokens], depth + 1
+            if going:
+                started_s = time.perf_counter()
+                picks = layer.extend(next_tokens)
+                self._costs.time_step(num_slots, time.perf_counter() - started_s)
+
+    def _conclude(self, ask: Ask, proposal: Proposal) -> Draft:
+        slot, position = self._slots[ask.slot], len(ask.tokens)
+        for guesses in (proposal.looked_up, proposal.guessed):
+            slot.odds.expect(position, ask.assumed, guesses)
+        tokens, chances = proposal.choose()
         if not tokens:
             return Draft()
-        guesses = [Guess(token, lookup_kind(length + index)) for index, token in enumerate(tokens)]
-        slot.odds.expect(position, ask.assumed, guesses)
-        chances = [slot.odds.chance(guess.kind) for guess in guesses]
-        count = ask.bet + self._costs.prices(num_slots).best_count(chances[ask.bet :])[0]
-        assumed = math.prod(slot.chances.get(place, 0.5) for place in enumerate(ask.assumed, position))
+        draft = Draft(tuple(tokens), self._chance_of_assumed(ask) * chances[0])
         slot.chances = dict(zip(enumerate(tokens, position + len(ask.assumed)), chances, strict=True))
-        return Draft(tuple(tokens[:count]), assumed * chances[0])
+        return draft
+
+    def _chance_of_assumed(self, ask: Ask) -> float:
+        chances = self._slots[ask.slot].chances
+        return math.prod(chances.get(place, 0.5) for place in enumerate(ask.assumed, len(ask.tokens)))

@@ -16,10 +16,11 @@ class DraftOptions:
     """`spec` is the most rows in a window, the accepted token's included: 0 or 1 is plain decoding, and None leaves
     it to the policy. Lookups may go two rows further.
 
-    `mtp` is the draft layer's file, or True to find it in or beside the model. With None, one inside the model is used
-    unless `spec` is given. It drafts while its own probability is at least `spec_min_p`, or without that while drafts
-    pay, and sees the last `mtp_window` positions (0: all). `suffix_draft` is the shortest repeat to draft from (0: no
-    lookups).
+    `mtp` is the draft layer's file, or True to find it in or beside the model. False is none, and so is None,
+    unless the model has one inside and `spec` is None too.
+
+    The layer drafts while its own probability is at least `spec_min_p`, or without that while drafts pay, and sees the
+    last `mtp_window` positions (0: all). `suffix_draft` is the shortest repeat to draft from (0: no lookups).
     """
 
     spec: int | None = None

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from strata.model.builder import Builder
+from strata.model.builder import Builder, Reader
+from strata.model.draft_entry import DraftEntry
 from strata.model.geometry import positive, setting, unusable
 from strata.model.layer import Layer
 
@@ -21,7 +22,17 @@ def layer(build: Builder, index: int) -> Layer:
     return Layer(mixer, build.feed_forward(prefix, second))
 
 
+def draft_layer(build: Builder) -> tuple[DraftEntry, Layer, Reader]:
+    """It takes rows after their final norm, which is the model's for the model's rows and its own for its own."""
+    index = build.geometry.num_layers
+    own_norm = f"blk.{index}.nextn.shared_head_norm"
+    norm = own_norm if f"{own_norm}.weight" in build.tensors else "output_norm"
+    return DraftEntry(build, f"blk.{index}.nextn.", ("output_norm", norm)), layer(build, index), build.norm(norm)
+
+
 def is_recurrent(build: Builder, index: int) -> bool:
+    if index >= build.geometry.num_layers:  # A draft layer always attends.
+        return False
     listed = setting(build.file, "attention.recurrent_layers")
     if listed is None:
         return (index + 1) % positive(build.file, "full_attention_interval", default=4) != 0

@@ -7,7 +7,8 @@ import numpy as np
 from strata.kernels.sizes import BLOCK
 from strata.model.architectures.qwen35 import is_recurrent
 from strata.model.blocks import Front
-from strata.model.builder import Builder
+from strata.model.builder import Builder, Reader
+from strata.model.draft_entry import DraftEntry
 from strata.model.file import ModelFile
 from strata.model.geometry import MAX_HEAD_SIZE, positive, unusable, whole_numbers
 from strata.model.hyper import HyperProjection, HyperRead, HyperWrite
@@ -33,6 +34,12 @@ def layer(build: Builder, index: int) -> Layer:
 
 def head(build: Builder) -> Front:
     return build.head(partial(HyperProjection, _read(build, "", "output_hc", writes=False)))
+
+
+def draft_layer(build: Builder) -> tuple[DraftEntry, Layer, Reader]:
+    index = build.geometry.num_layers
+    read = partial(HyperProjection, _read(build, "", f"blk.{index}.nextn.hc_head", writes=False))
+    return DraftEntry(build, f"blk.{index}.nextn."), layer(build, index), read
 
 
 def table_width(file: ModelFile, index: int) -> int:
@@ -82,7 +89,8 @@ def _indexer(build: Builder, index: int) -> IndexerSizes | None:
     ratios = whole_numbers(file, "attention.compress_ratios")
     block_size = ratios[index] if index < len(ratios) else 0
     if not block_size:
-        if f"blk.{index}.indexer.q_proj.weight" in build.tensors:
+        # Some draft layers are published that way, to attend densely.
+        if index < build.geometry.num_layers and f"blk.{index}.indexer.q_proj.weight" in build.tensors:
             raise unusable(
                 file,
                 f"it is misconverted: layer {index} has an indexer, but no block size in attention.compress_ratios",

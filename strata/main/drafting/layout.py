@@ -1,0 +1,95 @@
+"""What the head and the draft layer put on the main device, worked out with no device."""
+
+from itertools import chain
+from pathlib import Path
+
+from strata.device.device import room
+from strata.device.plan import Buffer, Kernel, buffers_of, kernels_of
+from strata.device.target import Target
+from strata.main.drafting.options import DraftOptions
+from strata.main.drafting.vocabulary import DraftVocabulary
+from strata.main.head import HeadLayout
+from strata.model.architectures import Model
+from strata.model.attention import Attention
+from strata.model.builder import Builder
+from strata.model.draft_file import build_draft_layer, has_draft_layer, open_draft_file
+from strata.model.geometry import unusable
+from strata.model.pages import Pages
+from strata.model.projection import MAX_WINDOW, plan_widths
+from strata.model.workspace import Workspace
+from strata.worker.stage import StageOptions
+from strata.worker.states import SlotStates
+
+_CHUNK_ROWS = 256
+
+
+def uses_draft_layer(model: Model, options: DraftOptions) -> bool:
+    if options.mtp is None:
+        return options.spec is None and has_draft_layer(model)
+    return options.mtp is not False and options.max_layer_drafts > 0
+
+
+class DraftLayout:
+    """The draft layer's buffers and launches. Making one raises StrataError if the layer cannot be used.
+
+    Every plan but the widest is a step, which takes a window of each slot and ends in picks. The widest takes a chunk,
+    and only stores what later steps attend to.
+    """
+
+    def __init__(self, model: Model, head: HeadLayout, stage: StageOptions, options: DraftOptions) -> None:
+        file = open_draft_file(model, None if isinstance(options.mtp, bool | None) else Path(options.mtp))
+        g, target, max_step_rows = model.geometry, head.work.target, MAX_WINDOW * stage.num_slots
+        self.source, self.chunk_rows = file.source, max(_CHUNK_ROWS, 2 * max_step_rows)
+        sizes = stage.num_slots, stage.max_context, stage.num_checkpoints, stage.usable_cache_tokens
+        pages = Pages(stage.kv_type, *sizes)
+        build, self.work = Builder(file, g, target, pages), Workspace(target, g.row_width, self.chunk_rows)
+        self.entry, layer, read = build_draft_layer(build)
+
+        prefix = f"blk.{g.num_layers}."
+        embedding, output = (f"{prefix}nextn.{name}.weight" for name in ("embed_tokens", "shared_head_head"))
+        self.embedding = (
+            build.tensors.get(embedding, g.vocab_size, g.width) if embedding in file.tensors else model.embedding
+        )
+        name = next(name for name in (output, "output.weight", "token_embd.weight") if name in file.tensors)
+        matrix, shared = build.tensors.matrix(name, g.vocab_size, g.width), None if name == output else head.output
+        self.vocabulary = DraftVocabulary(build, read, matrix, shared, self.work, max_step_rows)
+        for name in build.tensors.unused:
+            # A draft layer that attends densely may still carry its indexer.
+            if name.startswith(prefix) and not name.startswith(f"{prefix}indexer."):
+                raise unusable(file, f"a draft layer has no tensor {name!r}")
+
+        self.launches = {
+            width: [
+                *self.entry.launches(self.work, width),
+                *layer.launches(self.work, width),
+                *self.vocabulary.launches(width),
+            ]
+            for width in plan_widths(max_step_rows)
+        }
+        (attention,) = (block for block in layer.blocks if isinstance(block, Attention))
+        self.launches[self.chunk_rows] = [
+            *self.entry.launches(self.work, self.chunk_rows),
+            *attention.launches(self.work, self.chunk_rows),
+        ]
+        self.states = SlotStates([layer], pages, self.work)
+        self.buffers = list(dict.fromkeys([*buffers_of(chain(*self.launches.values())), *self.states.buffers]))
+
+
+def head_bytes(model: Model, target: Target, stage: StageOptions, options: DraftOptions) -> int:
+    """Exactly what the head and the draft layer allocate. Raises StrataError if the draft layer cannot be used."""
+    return sum(map(room, _contents(model, target, stage, options)[0]))
+
+
+def head_kernels(model: Model, target: Target, stage: StageOptions, options: DraftOptions) -> list[Kernel]:
+    return _contents(model, target, stage, options)[1]
+
+
+def _contents(
+    model: Model, target: Target, stage: StageOptions, options: DraftOptions
+) -> tuple[set[Buffer], list[Kernel]]:
+    head = HeadLayout(model, target, stage.num_slots)
+    launches, buffers = list(chain(*head.launches.values())), []
+    if uses_draft_layer(model, options):
+        draft = DraftLayout(model, head, stage, options)
+        launches, buffers = [*launches, *chain(*draft.launches.values())], draft.buffers
+    return {*buffers_of(launches), *buffers}, kernels_of(launches)

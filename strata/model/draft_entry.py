@@ -1,0 +1,52 @@
+"""The block before a draft layer, which joins a token to the row that came before it."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from strata.device.plan import Buffer, Kernel, Launch
+from strata.kernels.sizes import BLOCK
+from strata.model.builder import Builder
+from strata.model.geometry import unusable
+from strata.model.workspace import Workspace
+
+
+class DraftEntry:
+    """Each stream = eh_proj @ [rms(embedding; enorm) ; rms(stream; hnorm)].
+
+    With `first_norms`, the stream passes through another norm before that: the first one's if the row is the model's,
+    the second one's if it is the draft layer's own.
+    """
+
+    def __init__(self, build: Builder, prefix: str, first_norms: Sequence[str] = ()) -> None:
+        g, values = build.geometry, build.tensors.values
+        if g.width % BLOCK:
+            raise unusable(build.file, f"its draft layer is {g.width} wide, and Strata takes a multiple of {BLOCK}")
+        self._geometry, self._has_first_norms = g, bool(first_norms)
+        self._projection = build.projection(build.tensors.matrix(f"{prefix}eh_proj.weight", g.width, 2 * g.width))
+        gains = values(f"{prefix}enorm.weight", g.width), values(f"{prefix}hnorm.weight", g.row_width)
+        self._gains = Buffer.holding(np.concatenate(gains))
+        first_gains = (values(f"{name}.weight", g.width) for name in first_norms)
+        self._first_gains = Buffer.holding(np.array([np.ones(g.width, np.float32), *first_gains]))
+        # The matrix takes each stream as a row of its own, so it needs a pass with another count.
+        self._streams: Workspace | None = None
+
+    def inputs(self, rows: Sequence[np.ndarray], embeddings: np.ndarray, are_drafted: bool) -> np.ndarray:
+        """What `Workspace.upload` takes for a pass."""
+        g = self._geometry
+        joined = np.empty((len(rows), g.row_width + g.width + BLOCK), np.float32)
+        joined[:, : g.row_width], joined[:, g.row_width : -BLOCK] = rows, embeddings
+        joined[:, -BLOCK:] = self._has_first_norms * (1 + are_drafted)
+        return joined
+
+    def launches(self, work: Workspace, width: int) -> Iterator[Launch]:
+        g, num_columns = self._geometry, width * self._geometry.num_streams
+        streams = self._streams = self._streams or Workspace(work.target, g.width, 1)
+        for encoding, out, panel in streams.inputs(num_columns, self._projection):
+            yield work.grouped(
+                Kernel.of("draft_entry.join", encoding=encoding),
+                2 * num_columns,
+                *(work.rows, work.table_rows(g.width + BLOCK), work.hidden, self._first_gains, self._gains),
+                *(streams.rows, out, g.num_streams, g.width, g.epsilon, panel),
+            )
+        yield from streams.multiply(self._projection, num_columns, work.hidden)

@@ -1,0 +1,176 @@
+"""The draft layer's arithmetic, and what it remembers of slots and checkpoints."""
+
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from strata.device.choice import open_device
+from strata.link.batch import Batch, Span
+from strata.main.drafting.vocabulary import NUM_COMMON, NUM_RECENT
+from strata.main.head import Head
+from strata.measure.random_weights import random_tensor
+from strata.measure.synth import synthetic_model
+from strata.model.architectures import Model
+from strata.model.gguf_reader import open_gguf
+from strata.model.tensor_types import decode_rows
+from strata.worker.stage import DeviceStage, StageOptions
+from tests.drafts import changed, draft_layer, logits_after
+from tests.forms import FORMS, batch_of, opened, same_bits
+from tests.gguf_bytes import fixture_path
+
+MODEL = Model(synthetic_model("flash-tiny,mtp=1"))
+TOKENS = np.random.default_rng(0).integers(512, size=(3, 700)).tolist()
+ROWS = np.random.default_rng(1).standard_normal((3, 700, 1024), np.float32)
+
+
+@pytest.fixture(scope="module")
+def layer():
+    with draft_layer(MODEL, num_slots=3, num_checkpoints=2, cache_tokens=0) as layer:
+        yield layer
+
+
+def afresh(layer, tokens, rows):
+    layer.restore(2, 0)
+    return logits_after(layer, 2, tokens, rows)
+
+
+def test_logits_match_llama_cpp():
+    model = Model(open_gguf(fixture_path("qwen4exp-tiny/qwen4exp-tiny-F16.gguf")))
+    golden = np.load(fixture_path("qwen4exp-tiny/golden.npz"))
+    tokens, rows = golden["tokens"].tolist(), golden["hidden"][7].reshape(200, -1)
+    with draft_layer(model, kv_type="f32") as layer:
+        logits = [logits_after(layer, 0, tokens, rows[: j + 1], j) for j in range(199)]
+        np.testing.assert_allclose(logits, golden["mtp_logits"], atol=1e-3, rtol=0)
+
+        # A further draft is the entry that the layer's own row would make.
+        layer.extend({0: 77})
+        further = layer.logits(0)
+        layer.restore(0, 0)
+        own_row = golden["mtp_hidden"][198].reshape(1, -1)
+        expected = logits_after(layer, 0, [*tokens, 77], np.vstack([rows[:199], own_row]))
+        np.testing.assert_allclose(further, expected, atol=1e-3, rtol=0)
+
+
+def test_first_drafts_of_the_trained_layer_are_the_models_choice():
+    model = Model(open_gguf(fixture_path("qwen4exp-trained/qwen4exp-trained-Q4_K_M.gguf")))
+    recorded, hits = np.load(fixture_path("qwen4exp-trained/eval.npz")), []
+    stage = DeviceStage(model, open_device("cpu"), StageOptions(max_context=1024), 0, 8)
+    with closing(stage), draft_layer(model) as layer:
+        for tokens, top_ids in zip(recorded["tokens"].tolist(), recorded["top_ids"], strict=True):
+            rows = stage.run(batch_of(model, [tokens], Span(0, 0, 512, 512, 512, reset=True)))
+            layer.restore(0, 0)
+            for j in range(511):
+                layer.feed(0, tokens, j, rows[j : j + 1])
+                hits.append(layer.begin({0: tokens[: j + 2]})[0][0] == top_ids[j + 1, 0])
+    assert np.mean(hits) >= 0.73
+
+
+@pytest.mark.parametrize(("name", "has_own_ends"), [("qwen35", False), ("qwen35moe", True)])
+def test_qwen35_follows_the_formulas(name, has_own_ends):
+    """The draft layer is a copy of layer 3, which a stage can run for the reference."""
+    file = open_gguf(fixture_path(f"other-architectures/{name}-F32.gguf"))
+    added = {n.replace("blk.3.", "blk.4."): t for n, t in file.tensors.items() if n.startswith("blk.3.")}
+    shapes = {"enorm": (64,), "hnorm": (64,), "eh_proj": (64, 128)}
+    if has_own_ends:
+        shapes |= {"shared_head_norm": (64,), "embed_tokens": (512, 64), "shared_head_head": (512, 64)}
+    for part, shape in shapes.items():
+        added[f"blk.4.nextn.{part}.weight"] = random_tensor(part, "F32", shape, 0, 0.2, mean=len(shape) == 1)
+    model = Model(changed(file, {f"{name}.block_count": 5, f"{name}.nextn_predict_layers": 1}, added))
+
+    def values(*names):
+        tensor = next(model.file.tensors[f"{n}.weight"] for n in names if f"{n}.weight" in model.file.tensors)
+        return decode_rows(tensor, 0, tensor.num_rows)
+
+    def rms(x, *names):
+        return x / np.sqrt(np.mean(x * x, axis=1, keepdims=True) + model.geometry.epsilon) * values(*names)
+
+    def entries(stage, position, normed, tokens):
+        e = rms(values("blk.4.nextn.embed_tokens", "token_embd")[tokens], "blk.4.nextn.enorm")
+        x = np.hstack([e, rms(normed, "blk.4.nextn.hnorm")]) @ values("blk.4.nextn.eh_proj").T
+        rows = stage.run(Batch((Span(0, position, len(x), len(x), 1),), x))
+        normed = rms(rows, "blk.4.nextn.shared_head_norm", "output_norm")
+        return normed, values("blk.4.nextn.shared_head_head", "output", "token_embd") @ normed[0]
+
+    rows, stage = ROWS[0, :20, :64] * 1e-3, DeviceStage(model, open_device("cpu"), StageOptions(kv_type="f32"), 3, 4)
+    with closing(stage), draft_layer(model, kv_type="f32") as layer:
+        normed, expected = entries(stage, 0, rms(rows, "output_norm"), TOKENS[0][1:21])
+        np.testing.assert_allclose(logits_after(layer, 0, TOKENS[0], rows), expected, atol=1e-3, rtol=0)
+        layer.extend({0: 5})
+        np.testing.assert_allclose(layer.logits(0), entries(stage, 20, normed, [5])[1], atol=1e-3, rtol=0)
+
+
+def test_drafts_do_not_depend_on_chunks_windows_dropped_drafts_or_other_slots(layer):
+    generator, ends = np.random.default_rng(2), [0, 0]
+    for slot in (0, 1):
+        layer.restore(slot, 0)
+    for count in [300, *generator.choice([1, 2, 3, 8, 9, 70], 12)]:
+        for slot in (0, 1):
+            # Some rows come a second time.
+            start, ends[slot] = max(ends[slot] - slot, 0), ends[slot] + count - (slot and count > 1)
+            layer.feed(slot, TOKENS[slot], start, ROWS[slot, start : ends[slot]])
+        for _ in range(generator.integers(1, 3)):
+            layer.begin({slot: TOKENS[slot][: ends[slot] + 1] for slot in (0, 1)})
+            first = layer.logits(0)
+            layer.extend({0: 3, 1: 4})
+            layer.extend({1: 5})
+        third = layer.logits(1)
+        assert same_bits(first, afresh(layer, TOKENS[0], ROWS[0, : ends[0]]))
+        afresh(layer, TOKENS[1], ROWS[1, : ends[1]])
+        layer.extend({2: 4})
+        layer.extend({2: 5})
+        assert same_bits(third, layer.logits(2))
+
+
+def test_a_checkpoint_goes_on_in_any_slot_with_any_token(layer):
+    layer.restore(0, 0)
+    logits_after(layer, 0, TOKENS[0], ROWS[0, :100])
+    layer.extend({0: 9})
+    layer.feed(0, TOKENS[0], 100, ROWS[0, 100:102])
+    layer.save(0, 41)
+    logits_after(layer, 0, TOKENS[0], ROWS[0, :150], 102)
+    tokens, rows = TOKENS[0][:102] + TOKENS[1], np.vstack([ROWS[0, :102], ROWS[1, :5]])
+    for slot, length in ((1, 107), (0, 102)):
+        layer.restore(slot, 41)
+        assert same_bits(logits_after(layer, slot, tokens, rows[:length], 102), afresh(layer, tokens, rows[:length]))
+    layer.forget([41])
+    layer.restore(0, 41)
+    assert not layer.can_begin(0, tokens[:103])
+
+
+def test_checkpoints_beyond_the_layers_room_push_out_the_oldest(layer):
+    for checkpoint in (1, 2, 3):
+        layer.restore(0, 0)
+        layer.feed(0, TOKENS[0], 0, ROWS[0, :10])
+        layer.save(0, checkpoint)
+    kept = []
+    for checkpoint in (1, 2, 3):
+        layer.restore(1, checkpoint)
+        kept.append(layer.can_begin(1, TOKENS[0][:11]))
+    assert kept == [False, True, True]
+
+
+def test_after_rows_that_never_came_the_layer_starts_afresh(layer):
+    layer.restore(0, 0)
+    logits_after(layer, 0, TOKENS[0], ROWS[0, :30])
+    found = logits_after(layer, 0, TOKENS[0], ROWS[0, :600], 501)
+    assert same_bits(found, afresh(layer, TOKENS[0][501:], ROWS[0, 501:600]))
+
+
+def test_a_rare_token_becomes_draftable_by_occurring():
+    size = NUM_COMMON + 3 * NUM_RECENT
+    file = synthetic_model(f"flash-tiny,mtp=1,layers=1,vocab={size}")
+    # With the head's own way of reading a row, the draft layer's logits must be among the head's for the layer's row.
+    reading = {f"blk.1.nextn.hc_head_{n[10:]}": tensor for n, tensor in file.tensors.items() if "output_hc_" in n}
+    model = Model(changed(file, tensors=reading))
+    rare = np.random.default_rng(0).permutation(np.arange(NUM_COMMON, size - NUM_RECENT))[:40].tolist()
+    with draft_layer(model) as layer, opened(FORMS[0]) as device:
+        layer.feed(0, rare, 38, ROWS[0, :1])
+        ((token, probability),) = layer.begin({0: rare})
+        logits, row = layer.logits(0), layer._layout.work.download(layer._device, 0, 1)
+        whole = Head(model, device).score(row).logits(0)
+    (draftable,) = np.isfinite(logits).nonzero()
+    assert {*range(NUM_COMMON), *rare, size - 1} <= set(draftable) and len(draftable) == NUM_COMMON + NUM_RECENT
+    assert same_bits(logits[draftable], whole[draftable])
+    assert token == logits.argmax()
+    assert probability == pytest.approx(1 / np.exp(logits - logits.max()).sum(), rel=1e-5)

@@ -1,0 +1,98 @@
+"""The ways a draft layer ships, and the files that are refused as one."""
+
+import numpy as np
+import pytest
+
+from strata.device.target import TARGETS
+from strata.errors import StrataError
+from strata.main.drafting import DraftOptions, head_bytes
+from strata.measure.synth import synthetic_model, write_gguf
+from strata.model.architectures import Model
+from strata.model.gguf_reader import open_gguf
+from strata.worker.stage import StageOptions
+from tests.drafts import changed, draft_layer, logits_after
+from tests.forms import same_bits
+
+PLAIN, INSIDE = (Model(synthetic_model(f"flash-tiny,mtp={mtp}")) for mtp in (0, 1))
+ENDS = "token_embd.weight", "output.weight"
+
+
+def sidecar(spec="flash-tiny", kept=ENDS):
+    file = synthetic_model(f"{spec},mtp=1")
+    prefix = f"blk.{file.metadata['qwen4exp.block_count'] - 1}."
+    return changed(file, tensors={name: None for name in file.tensors if not (name.startswith(prefix) or name in kept)})
+
+
+def renamed(file, old, new):
+    names = [name for name in file.tensors if name.startswith(old)]
+    return changed(file, tensors=dict.fromkeys(names) | {n.replace(old, new): file.tensors[n] for n in names})
+
+
+def written(file, path):
+    path.parent.mkdir(exist_ok=True)
+    write_gguf(file, path)
+    return path
+
+
+def draft_logits(model, mtp):
+    with draft_layer(model, mtp) as layer:
+        return logits_after(layer, 0, range(100), np.random.default_rng(0).standard_normal((80, 1024), np.float32))
+
+
+def test_every_way_of_shipping_the_layer_gives_the_same_drafts(tmp_path):
+    expected = draft_logits(INSIDE, True)
+    shared, older = sidecar(kept=()), renamed(sidecar(), "blk.4.nextn.hc_head_", "output_hc_")
+    for index, file in enumerate((sidecar(), shared, older)):
+        assert same_bits(draft_logits(PLAIN, written(file, tmp_path / f"{index}.gguf")), expected)
+    written(shared, tmp_path / "MTP" / "mtp-tiny.gguf")
+    beside = Model(open_gguf(written(PLAIN.file, tmp_path / "tiny.gguf")))
+    assert same_bits(draft_logits(beside, True), expected)
+    assert same_bits(draft_logits(PLAIN, tmp_path / "MTP"), expected)
+
+
+def test_a_layer_with_no_block_size_attends_densely(tmp_path):
+    dense = changed(sidecar(), {"qwen4exp.attention.compress_ratios": np.array([0, 0, 0, 4, 0])})
+    unlimited = changed(sidecar(), {"qwen4exp.attention.indexer.top_k": 1024})
+    found, expected = (draft_logits(PLAIN, written(file, tmp_path / "mtp.gguf")) for file in (dense, unlimited))
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+    assert np.abs(found - draft_logits(INSIDE, True)).max() > 0.01
+
+
+def count_bytes(model, **options):
+    return head_bytes(model, TARGETS["nvidia"], StageOptions(), DraftOptions(**options))
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: renamed(sidecar(), "blk.4.", "mtp."), r"mtp\.\* tensor names.*blk\.4"),
+        (lambda: PLAIN.file, "holds no draft layer"),
+        (lambda: sidecar("flash-tiny,layers=8"), "another model: its num_layers is 8, not 4"),
+        (lambda: sidecar("flash-tiny,width=512", kept=()), "another model: its width is 512, not 256"),
+        (lambda: sidecar("flash-tiny,vocab=600", kept=()), "another model: it has another vocabulary"),
+        (lambda: sidecar("flash-tiny,seed=1"), "another model: it has other embeddings"),
+        (lambda: changed(sidecar(), {"general.architecture": "qwen35"}), "another model: its architecture is 'qwen35'"),
+        (lambda: changed(sidecar(), tensors={"blk.4.nextn.enorm.weight": None}), "enorm.weight is missing"),
+        (lambda: changed(sidecar(), tensors={"blk.4.attn_q.scale": PLAIN.embedding}), "no tensor 'blk.4.attn_q.scale'"),
+    ],
+)
+def test_a_wrong_sidecar_is_refused(tmp_path, make, message):
+    with pytest.raises(StrataError, match=message):
+        count_bytes(PLAIN, mtp=written(make(), tmp_path / "mtp.gguf"))
+
+
+def test_a_layer_that_is_not_there_is_refused(tmp_path):
+    with pytest.raises(StrataError, match=r"no draft layer inside.*0 files named mtp-\*\.gguf"):
+        count_bytes(Model(open_gguf(written(PLAIN.file, tmp_path / "tiny.gguf"))), mtp=True)
+    with pytest.raises(StrataError, match="does not exist"):
+        count_bytes(PLAIN, mtp=tmp_path / "absent.gguf")
+    with pytest.raises(StrataError, match="llama model has no draft layer"):
+        count_bytes(Model(synthetic_model("llama-tiny")), mtp=True)
+
+
+def test_a_layer_inside_is_used_unless_spec_is_given_and_shares_the_output_matrix():
+    model = Model(synthetic_model("flash-next,layers=4,mtp=1"))
+    without = count_bytes(model, mtp=False)
+    assert count_bytes(model, spec=2) == count_bytes(model, spec=0, mtp=True) == without
+    weights = sum(tensor.num_bytes for name, tensor in model.file.tensors.items() if name.startswith("blk.4."))
+    assert 0 < count_bytes(model) - without - weights < model.file.tensors["output.weight"].num_bytes / 3

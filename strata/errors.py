@@ -13,4 +13,4 @@ def printable(text: str) -> str:
 
 
 class StageLost(StrataError):
-    """The link to a worker has ended, and the state of its slots with it."""
+    """A worker cannot be reached, or the link to it has ended with the state of its slots. That may pass."""

@@ -4,7 +4,8 @@ import json
 import os
 import subprocess
 import sys
-from contextlib import contextmanager
+import time
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 TINY = "synth:llama-tiny"
@@ -64,8 +65,25 @@ def read_log_until(process, words):
     raise AssertionError(f"no {words!r} in {''.join(lines)}")
 
 
+def children(pid):
+    found = []
+    for path in Path("/proc").glob("[0-9]*/stat"):
+        with suppress(OSError):
+            if int(path.read_text().rpartition(")")[2].split()[1]) == pid:
+                found.append(int(path.parent.name))
+    return found
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + PATIENCE_S
+    while not (result := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    return result
+
+
 @contextmanager
-def worker_daemon(model, *arguments):
-    with started("worker", model, "--port", 0, *arguments) as process:
+def worker_daemon(model, *arguments, **settings):
+    with started("worker", model, "--port", 0, *arguments, **settings) as process:
         process.address = read_log_until(process, "listening on").split()[-1]
         yield process

@@ -19,12 +19,16 @@ import numpy as np
 
 from strata.errors import StrataError
 from strata.link.batch import Batch, Span, StageInfo
-from strata.worker.daemon import serve
+from strata.link.offer import Offer
+from strata.link.options import LinkOptions
+from strata.worker.daemon import DaemonOptions, serve
 from strata.worker.owner import watch_owner
 from strata.worker.slots import Slots
 
 ROOT = Path(__file__).parent.parent
-MODEL = StageInfo("stand-in", "llama", "f00d", 6, 8, 0, 6, 4096, 4, "fp16", "numpy", 8)
+MODEL = StageInfo(
+    "stand-in", "llama", "f00d", 6, 8, 0, 6, 4096, 4, "fp16", "numpy", 8, num_checkpoints=2, cache_tokens=64
+)
 HANG, CRASH = -1.0, -2.0
 
 
@@ -34,7 +38,7 @@ class StandInStage:
     def __init__(self, **changes):
         self.info = replace(MODEL, input_width=changes.get("row_width", MODEL.row_width), **changes)
         self.closed = False
-        self._slots = Slots(self.info.num_slots, self.info.max_context, 16)
+        self._slots = Slots(self.info.num_slots, self.info.max_context, 16, self.info.num_checkpoints, 64)
         self._history = {}
 
     def run(self, batch):
@@ -43,7 +47,7 @@ class StandInStage:
             time.sleep(batch.rows[0, 1].item())
         if batch.rows.size and batch.rows[0, 0] == CRASH:
             raise RuntimeError("the device fell over")
-        self._slots.apply(batch.spans)
+        self._slots.apply(batch.spans, batch.forget)
         rows = batch.rows.copy()
         returned = [rows[:0]]
         start = 0
@@ -55,6 +59,13 @@ class StandInStage:
             start += span.num_rows
             returned.append(rows[start - span.num_returned : start])
         return np.concatenate(returned)
+
+    def run_timed(self, batch):
+        return self.run(batch), {"stand_in.mix": 0.25}
+
+    @property
+    def checkpoints(self):
+        return self._slots.checkpoints
 
     def digests(self, slot):
         return [
@@ -86,11 +97,11 @@ def free_port():
 
 
 @contextmanager
-def python_process(*arguments):
+def python_process(*arguments, **variables):
     """Python in a process group of its own, with every stream piped. It is killed at the end."""
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     with subprocess.Popen(
-        [sys.executable, *arguments], cwd=ROOT, text=True, start_new_session=True, **pipes
+        [sys.executable, *arguments], cwd=ROOT, env=os.environ | variables, text=True, start_new_session=True, **pipes
     ) as process:
         try:
             yield process
@@ -98,13 +109,13 @@ def python_process(*arguments):
             process.kill()
 
 
-def worker_process(*arguments, model="plain"):
-    return python_process("-m", "tests.stand_in_stage", "worker", model, *map(str, arguments))
+def worker_process(*arguments, model="plain", **variables):
+    return python_process("-m", "tests.stand_in_stage", "worker", model, *map(str, arguments), **variables)
 
 
 @contextmanager
-def running_worker(*arguments):
-    with worker_process(*arguments) as process:
+def running_worker(*arguments, **settings):
+    with worker_process(*arguments, **settings) as process:
         process.address = process.stdout.readline().strip()
         assert process.address, process.stderr.read()
         yield process
@@ -115,17 +126,34 @@ def suspend(process):
     os.waitpid(process.pid, os.WUNTRACED)
 
 
-def _load(options):
-    if options.model.startswith("gated"):
-        print("loading", flush=True)
-        sys.stdin.readline()
-    if options.model == "endless":
-        time.sleep(600)
-    if options.model == "fatal":
-        os._exit(7)
-    if options.model.endswith("broken"):
-        raise StrataError(f"{options.model} is not a model.")
-    return StandInStage(begin=options.stage_begin, end=options.stage_end, row_width=options.width)
+class StandInSource:
+    def __init__(self, model="plain", layers=(0, MODEL.num_layers), width=MODEL.row_width):
+        self.layers, self._model, self._width = layers, model, width
+
+    def open(self):
+        pass
+
+    def describe(self, wanted):
+        return self._stage(wanted).info
+
+    def load(self, wanted):
+        if self._model.startswith("gated"):
+            print("loading", flush=True)
+            sys.stdin.readline()
+        if self._model == "endless":
+            time.sleep(600)
+        if self._model == "fatal":
+            os._exit(7)
+        if self._model.endswith("broken"):
+            raise StrataError(f"{self._model} is not a model.")
+        return self._stage(wanted)
+
+    def offer(self, held_bytes):
+        return Offer("numpy", "here", 1000, self.layers, {"read_bytes_per_s": 2.5}, {"kv_type": "fp16", "prefill": 7})
+
+    def _stage(self, wanted):
+        begin, end = self.layers or (wanted.begin, wanted.end)
+        return StandInStage(begin=begin, end=end, row_width=self._width)
 
 
 def _main():
@@ -134,17 +162,24 @@ def _main():
     parser.add_argument("model")
     parser.add_argument("--stage-begin", type=int, default=0)
     parser.add_argument("--stage-end", type=int, default=MODEL.num_layers)
+    parser.add_argument("--open", action="store_true")
     parser.add_argument("--host", default="127.0.0.1")
     parser.add_argument("--port", type=int, default=0)
+    parser.add_argument("--health-port", type=int)
+    parser.add_argument("--drain", type=float, default=0)
     parser.add_argument("--owned", action="store_true")
     parser.add_argument("--width", type=int, default=MODEL.row_width)
     parser.add_argument("--silence", type=float)
-    options = parser.parse_args()
-    owner = watch_owner() if options.owned else None
+    parser.add_argument("--batch-limit", type=float, default=600)
+    parser.add_argument("--tls", type=Path)
+    flags = parser.parse_args()
+    owner = watch_owner() if flags.owned else None
     logging.basicConfig(format="%(message)s")
     on_ready = owner.report_address if owner else lambda address: print(address, flush=True)
+    source = StandInSource(flags.model, None if flags.open else (flags.stage_begin, flags.stage_end), flags.width)
+    link = LinkOptions(tls_folder=flags.tls, silence_s=flags.silence, batch_s=flags.batch_limit, batch_s_per_row=0)
     try:
-        serve(lambda: _load(options), options.host, options.port, on_ready, options.silence)
+        serve(source, DaemonOptions(flags.host, flags.port, flags.health_port, drain_s=flags.drain), link, on_ready)
     except StrataError as error:
         if owner:
             owner.report_error(error)

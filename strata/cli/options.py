@@ -4,6 +4,7 @@ import inspect
 from argparse import Namespace
 from typing import TypeVar
 
+from strata.link.options import LinkOptions
 from strata.main.placement import Placement
 from strata.measure.synth import SYNTH_PREFIX, synthetic_model
 from strata.model.architectures import Model
@@ -37,4 +38,5 @@ def placement(arguments: Namespace) -> Placement:
         remote_stages=arguments.remote_stage,
         layer_split=arguments.layer_split,
         stage=from_flags(StageOptions, arguments),
+        link=from_flags(LinkOptions, arguments),
     )

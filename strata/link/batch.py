@@ -59,7 +59,7 @@ class StageInfo:
     after that `table_width` values of the model's n-gram table if one of its layers reads them.
 
     It has room for `num_checkpoints`, and for `cache_tokens` of K/V beyond what full slots need. `memory_bytes` is what
-    it has allocated.
+    it has allocated, and `prefill` the most rows that it takes in one pass.
     """
 
     model_name: str
@@ -78,6 +78,7 @@ class StageInfo:
     num_checkpoints: int = 0
     cache_tokens: int = 0
     memory_bytes: int = 0
+    prefill: int = 0
 
 
 class Stage(Protocol):
@@ -93,10 +94,7 @@ class Stage(Protocol):
         """
 
     def digests(self, slot: int) -> list[bytes]:
-        """For each layer, a digest of the slot's state: the same wherever, and in whatever batches, it was computed.
-
-        A recurrent layer's digest is comparable only if the slot's latest rows came as certain ones.
-        """
+        """For each layer, a digest of the slot's certain rows, wherever and in whatever batches they were computed."""
 
     def close(self) -> None:
         """Release the stage's memory or connection."""

@@ -1,52 +1,69 @@
-"""The main process's end of one stream: bytes out, bytes in, and every way of failing as one StrataError."""
+"""The main process's end of one link: bytes out, bytes in, and every way of failing as one error."""
 
-import itertools
 import math
-import queue
+import secrets
 import threading
 from collections.abc import Iterable
 
 import grpc
 
-from strata.errors import StrataError, printable
+from strata.errors import StageLost, StrataError, printable
 from strata.link.address import Address
-from strata.link.transport import METHOD_NAME, SERVICE_NAME, channel_options
+from strata.link.credentials import channel_credentials, token_bytes
+from strata.link.options import LinkOptions
+from strata.link.stream import Channel, StreamEnded
+from strata.link.transport import LINK_KEY, LINK_METHOD, TOKEN_KEY, WATCH_METHOD, channel_options
 
-_TICK_S = 0.5
+_TICK_S = 0.25
+_CLOSE_S = 1.0
+_REFUSALS = grpc.StatusCode.FAILED_PRECONDITION, grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.RESOURCE_EXHAUSTED
+
+# gRPC reports a failed TLS handshake as it does an absent server, so only its words tell them apart.
+_TLS_FAULTS = {
+    "CERTIFICATE_VERIFY_FAILED": "its certificate is not trusted. It must be in date, and signed by the ca.crt in this "
+    "machine's --tls folder. Give both ends folders from one `strata certs`.",
+    "Hostname Verification": "its certificate is for another name. Use the name that `strata certs` was given, or run "
+    "that again with this one.",
+    "WRONG_VERSION_NUMBER": "it does not speak TLS. Give it --tls too.",
+}
 
 
 class Connection:
-    """A stream to a worker. One thread may send while another receives, and any may close it.
+    """A link to a worker. One thread may send while another receives, and any may close it.
 
-    Its errors leave the address for the caller to add.
+    It raises StageLost for what may pass, and StrataError for a refusal. Both leave the address for the caller to add.
+    `lost` says why the link has ended, even if nothing was being received.
     """
 
-    def __init__(self, address: Address, silence_s: float) -> None:
+    def __init__(self, address: Address, options: LinkOptions) -> None:
         self.address = address
-        self._outbox: queue.SimpleQueue[Iterable[bytes] | None] = queue.SimpleQueue()
+        self.lost: str | None = None
+        self._has_tls = options.tls_folder is not None
+        metadata = {TOKEN_KEY: token_bytes(options.token), LINK_KEY: secrets.token_hex(8)}
         # The scheme keeps a host called "unix" from being read as one.
-        self._channel = grpc.insecure_channel(f"dns:///{address}", channel_options(silence_s))
-        requests = itertools.chain.from_iterable(iter(self._outbox.get, None))
-        self._call = self._channel.stream_stream(f"/{SERVICE_NAME}/{METHOD_NAME}")(requests)
+        target, credentials = f"dns:///{address}", channel_credentials(options.tls_folder)
+        self._channel = Channel(target, channel_options(options.silence_s), credentials)
+        self._watch = self._channel.call(WATCH_METHOD, metadata, is_aside=True)
+        self._link = self._channel.call(LINK_METHOD, metadata)
         self._has_answered = False
         self._clock_s = 0.0
         self._deadline_s = math.inf
         self._timed_out = False
         self._closed = threading.Event()
-        threading.Thread(target=self._watch, name=f"watch {address}", daemon=True).start()
+        self._watcher = threading.Thread(target=self._return_pulses, name=f"watch {address}", daemon=True)
+        self._watcher.start()
+        threading.Thread(target=self._keep_time, name=f"time {address}", daemon=True).start()
 
     def send(self, messages: Iterable[bytes]) -> None:
-        """Queue the messages and return. gRPC's thread takes them one by one as the link has room."""
-        self._outbox.put(messages)
+        """Queue the messages and return. They are taken one by one as the link has room."""
+        self._link.send(messages)
 
     def receive(self, timeout_s: float) -> bytes:
         self._deadline_s = self._clock_s + timeout_s
         try:
-            message = next(self._call)
-        except StopIteration:
-            raise StrataError("it ended the link. See its log.") from None
-        except grpc.RpcError as error:
-            raise StrataError(self._explain(error, timeout_s)) from None
+            message = self._link.receive()
+        except StreamEnded as ending:
+            raise self._explain(ending, timeout_s) from None
         finally:
             self._deadline_s = math.inf
         self._has_answered = True
@@ -54,32 +71,52 @@ class Connection:
 
     def close(self) -> None:
         self._closed.set()
-        self._call.cancel()
-        self._outbox.put(None)
+        self._link.cancel()
+        self._watch.cancel()
+        self._watcher.join(_CLOSE_S)
+
+    def _return_pulses(self) -> None:
+        try:
+            while True:
+                self._watch.send([self._watch.receive()])
+        except StreamEnded as ending:
+            self.lost = str(self._explain(ending, 0))
+        # Cleaning up waits for gRPC, which is safe only in a thread that Ctrl-C cannot interrupt.
+        self._watch.close()
+        self._closed.wait()
+        self._link.close()
         self._channel.close()
 
-    def _watch(self) -> None:
-        # gRPC cannot time a single read, and reading in another thread would slow every round trip. The clock counts
-        # ticks, so that time which this process spends suspended is not held against the worker.
+    def _keep_time(self) -> None:
+        # gRPC cannot time a single read. The clock counts ticks, so that time which this process spends suspended is
+        # not held against the worker.
         while not self._closed.wait(_TICK_S):
             if self._clock_s >= self._deadline_s:
                 self._timed_out = True
-                self._call.cancel()
+                self._link.cancel()
             self._clock_s += _TICK_S
 
-    def _explain(self, error: grpc.RpcError, timeout_s: float) -> str:
+    def _explain(self, ending: StreamEnded, timeout_s: float) -> StrataError:
         if self._closed.is_set():
-            return "the link is closed."
+            return StageLost("the link is closed.")
+        if ending.code in _REFUSALS:
+            return StrataError(printable(ending.details))
+        if ending.code == grpc.StatusCode.UNIMPLEMENTED:
+            return StrataError("another gRPC service listens there. Check the port.")
+        if ending.code == grpc.StatusCode.ABORTED:
+            return StageLost(printable(ending.details))
+        for words, explanation in _TLS_FAULTS.items():
+            if words in ending.details:
+                return StrataError(explanation)
+        # gRPC puts the root cause last, after the layers that it passed through.
+        cause = printable(ending.details.rpartition(": ")[2] or ending.code.name)
         if self._timed_out:
             cause = f"no answer in {timeout_s:g} s"
-        elif error.code() == grpc.StatusCode.UNIMPLEMENTED:
-            cause = "another gRPC service listens there"
-        else:
-            # gRPC puts the root cause last, after the layers that it passed through.
-            cause = printable((error.details() or error.code().name).rpartition(": ")[2])
         if self._has_answered:
-            return f"the link was lost ({cause}). See the worker's log, and restart it if it has died or hung."
-        return (
+            return StageLost(
+                f"the link was lost ({cause}). See the worker's log, and restart it if it has died or hung."
+            )
+        return StageLost(
             f"cannot be reached ({cause}). Check that `strata worker` runs there with this --port, "
             "and with a --host that this machine can reach."
         )

@@ -7,12 +7,9 @@ from strata.errors import StrataError
 from strata.link.address import Address
 from strata.link.batch import StageInfo
 
-_MODEL_FIELDS = {
-    "architecture": "architecture",
-    "num_layers": "layer count",
-    "row_width": "row width",
-    "model_fingerprint": "fingerprint",
-}
+Range = tuple[int, int]
+
+_MODEL_FIELDS = {"architecture": "architecture", "num_layers": "layer count", "row_width": "row width"}
 
 
 def check_worker(worker: StageInfo, main: StageInfo) -> None:
@@ -23,10 +20,21 @@ def check_worker(worker: StageInfo, main: StageInfo) -> None:
         for name, label in _MODEL_FIELDS.items()
         if getattr(worker, name) != getattr(main, name)
     ]
+    held, asked = (worker.begin, worker.end), (main.begin, main.end)
+    if not differences and held == asked and worker.model_fingerprint != main.model_fingerprint:
+        differences.append(
+            f"fingerprint {worker.model_fingerprint} against {main.model_fingerprint}, "
+            "so it is another quantization or fine-tune"
+        )
     if differences:
         problems.append(
             f"the worker's model, {worker.model_name}, is not the main process's, {main.model_name}: "
             f"{', '.join(differences)}. Give both the same model file."
+        )
+    elif held != asked:
+        problems.append(
+            f"the worker has {_layers(held)} and the main process needs {_layers(asked)}. "
+            f"Start it with --stage-begin {main.begin} --stage-end {main.end}, or with neither."
         )
     if worker.kv_type != main.kv_type:
         problems.append(
@@ -35,22 +43,19 @@ def check_worker(worker: StageInfo, main: StageInfo) -> None:
     for flag, offered, needed in (
         ("--max-context", worker.max_context, main.max_context),
         ("--batch", worker.num_slots, main.num_slots),
+        ("--prompt-cache", worker.num_checkpoints, main.num_checkpoints),
+        ("--prompt-cache-tokens", worker.cache_tokens, main.cache_tokens),
     ):
         if offered < needed:
             problems.append(
                 f"the worker has {flag} {offered} and the main process {flag} {needed}. "
                 "Raise the worker's, or lower the main process's."
             )
-    if not worker.begin < worker.end <= worker.num_layers:
-        problems.append(
-            f"the worker's {_layers(worker)} are no part of a model of {worker.num_layers}. "
-            "Correct its --stage-begin and --stage-end."
-        )
     if problems:
         raise StrataError(" Also, ".join(problems))
 
 
-def split_ranges(layer_split: Sequence[int], num_workers: int, num_layers: int) -> list[tuple[int, int]]:
+def split_ranges(layer_split: Sequence[int], num_workers: int, num_layers: int) -> list[Range]:
     """Each worker's half-open range under --layer-split.
 
     The split lists where each worker begins. The first worker's entry may be left out when it is 0.
@@ -68,40 +73,72 @@ def split_ranges(layer_split: Sequence[int], num_workers: int, num_layers: int) 
     return ranges
 
 
-def check_chain(workers: Sequence[tuple[Address, StageInfo]], ranges: Sequence[tuple[int, int]] | None = None) -> None:
-    """Raise StrataError unless the workers run, in order and once each, every layer from the first one's to the last.
+def chain_ranges(
+    workers: Sequence[tuple[Address, Range | None]], layer_split: Sequence[int], num_layers: int
+) -> list[Range]:
+    """The layers of each worker, given those that it was started for or None if it takes any.
 
-    `ranges` is what --layer-split asks of them, if it was given.
+    Raises StrataError unless the workers run, in order and once each, every layer from the first one's to the last.
     """
-    if any(second.begin < first.begin for (_, first), (_, second) in pairwise(workers)):
-        found = ", then ".join(f"{address} has {_layers(info)}" for address, info in workers)
-        order = ",".join(str(address) for address, _ in sorted(workers, key=lambda worker: worker[1].begin))
-        raise StrataError(f"the workers are in the wrong order: {found}. Use --remote-stage {order}.")
-    for (address, info), (begin, end) in zip(workers, ranges or (), strict=False):
-        if (info.begin, info.end) != (begin, end):
+    fixed = [(address, held) for address, held in workers if held]
+    for address, held in fixed:
+        if not held[0] < held[1] <= num_layers:
             raise StrataError(
-                f"worker {address} has {_layers(info)}, but --layer-split gives it [{begin}, {end}). "
+                f"worker {address} has {_layers(held)}, which are no part of a model of {num_layers}. "
+                "Give it the same model file, and correct its --stage-begin and --stage-end."
+            )
+    if any(second[0] < first[0] for (_, first), (_, second) in pairwise(fixed)):
+        found = ", then ".join(f"{address} has {_layers(held)}" for address, held in fixed)
+        in_order = iter(sorted(fixed, key=lambda worker: worker[1]))
+        order = ",".join(str(next(in_order)[0] if held else address) for address, held in workers)
+        raise StrataError(f"the workers are in the wrong order: {found}. Use --remote-stage {order}.")
+    ranges = split_ranges(layer_split, len(workers), num_layers) if layer_split else _filled(workers, num_layers)
+    for (address, held), (begin, end) in zip(workers, ranges, strict=True):
+        if held and held != (begin, end):
+            raise StrataError(
+                f"worker {address} has {_layers(held)}, but --layer-split gives it [{begin}, {end}). "
                 f"Start it with --stage-begin {begin} --stage-end {end}, or change --layer-split."
             )
+    _check_joints([(address, layers) for (address, _), layers in zip(workers, ranges, strict=True)], num_layers)
+    return ranges
+
+
+def _filled(workers: Sequence[tuple[Address, Range | None]], num_layers: int) -> list[Range]:
+    """An open worker takes what lies between its neighbours."""
+    around = [(0, 0), *(held for _, held in workers), (num_layers, num_layers)]
+    ranges = []
+    for (address, held), before, after in zip(workers, around, around[2:], strict=False):
+        if held:
+            ranges.append(held)
+        elif not (before and after):
+            raise StrataError(f"worker {address} and its neighbour were started without layers. Give --layer-split.")
+        elif before[1] >= after[0]:
+            raise StrataError(f"the other workers leave no layers for {address}. Take it out of --remote-stage.")
+        else:
+            ranges.append((before[1], after[0]))
+    return ranges
+
+
+def _check_joints(workers: Sequence[tuple[Address, Range]], num_layers: int) -> None:
     for (first_address, first), (second_address, second) in pairwise(workers):
         both = f"worker {first_address} has {_layers(first)} and worker {second_address} has {_layers(second)}"
-        if first.end < second.begin:
+        if first[1] < second[0]:
             raise StrataError(
-                f"{both}, which leaves a gap at [{first.end}, {second.begin}). "
-                f"Start the second with --stage-begin {first.end}, or add the missing worker to --remote-stage."
+                f"{both}, which leaves a gap at [{first[1]}, {second[0]}). "
+                f"Start the second with --stage-begin {first[1]}, or add the missing worker to --remote-stage."
             )
-        if first.end > second.begin:
+        if first[1] > second[0]:
             raise StrataError(
-                f"{both}, which overlap at [{second.begin}, {min(first.end, second.end)}). "
+                f"{both}, which overlap at [{second[0]}, {min(first[1], second[1])}). "
                 "Make the first one's --stage-end the second one's --stage-begin."
             )
     address, last = workers[-1]
-    if last.end < last.num_layers:
+    if last[1] < num_layers:
         raise StrataError(
-            f"the last worker, {address}, has {_layers(last)} and stops short of the model's {last.num_layers}. "
-            f"Start it with --stage-end {last.num_layers}, or add a worker for the rest to --remote-stage."
+            f"the last worker, {address}, has {_layers(last)} and stops short of the model's {num_layers}. "
+            f"Start it with --stage-end {num_layers}, or add a worker for the rest to --remote-stage."
         )
 
 
-def _layers(info: StageInfo) -> str:
-    return f"layers [{info.begin}, {info.end})"
+def _layers(layers: Range) -> str:
+    return f"layers [{layers[0]}, {layers[1]})"

@@ -1,27 +1,37 @@
-"""The messages of proto/stage.proto as bytes, and the checks that they pass on arrival.
+"""The messages of proto/stage.proto as bytes, and the checks that they pass on arrival."""
 
-Rows cross in pieces. A batch of any size then stays under gRPC's message limit, protobuf's copies stay in the
-processor's cache, and the receiver fills one array that is its own.
-"""
-
-from collections.abc import Iterator, Sequence
-from dataclasses import fields
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields
+from operator import attrgetter
 from typing import TypeVar
 
 import numpy as np
 from google.protobuf.message import DecodeError
 
 from strata.errors import StrataError, printable
+from strata.link import rows
 from strata.link import stage_pb2 as pb
 from strata.link.batch import Batch, Span, StageInfo, check_spans
+from strata.link.offer import Offer
+from strata.link.options import ROW_TYPES
 
-PROTOCOL_VERSION = 1
-PIECE_BYTES = 1 << 20
+PROTOCOL_VERSION = 2
 
-_ROW_TYPE = np.dtype("<f4")
-_SPAN_FIELDS = [field.name for field in fields(Span)]
+_MAX_ID = 2**32 - 1
+_span_values = attrgetter(*(field.name for field in fields(Span)))
 
 _Envelope = TypeVar("_Envelope", pb.Request, pb.Reply)
+Receive = Callable[[], bytes]
+
+
+@dataclass(frozen=True)
+class Hello:
+    """See the message of this name."""
+
+    stage: StageInfo
+    epoch: int = 0
+    state_id: int = 0
+    row_type: str = "f32"
 
 
 def parse(envelope: type[_Envelope], data: bytes) -> _Envelope:
@@ -31,55 +41,102 @@ def parse(envelope: type[_Envelope], data: bytes) -> _Envelope:
         raise StrataError(f"a message of {len(data)} bytes is not a {envelope.__name__} of the stage link.") from None
 
 
-def encode_hello(envelope: type[_Envelope], info: StageInfo) -> bytes:
-    hello = pb.Hello(protocol_version=PROTOCOL_VERSION, stage=pb.StageInfo(**vars(info)))
-    return envelope(hello=hello).SerializeToString()
+def encode_hello(envelope: type[_Envelope], hello: Hello) -> bytes:
+    values = vars(hello) | {"stage": pb.StageInfo(**vars(hello.stage))}
+    return envelope(hello=pb.Hello(protocol_version=PROTOCOL_VERSION, **values)).SerializeToString()
 
 
-def decode_hello(message: _Envelope) -> StageInfo:
+def decode_hello(message: _Envelope) -> Hello:
     _expect(message, "hello")
-    version = message.hello.protocol_version
-    if version != PROTOCOL_VERSION:
-        main, worker = (version, PROTOCOL_VERSION) if isinstance(message, pb.Request) else (PROTOCOL_VERSION, version)
-        raise StrataError(
-            f"the worker speaks protocol version {worker} and the main process version {main}. "
-            "Install the same release of Strata on both."
-        )
-    if message.rows or not message.hello.HasField("stage"):
+    hello = message.hello
+    _check_version(message, hello.protocol_version)
+    if message.rows or not hello.HasField("stage"):
         raise StrataError("a hello must describe a stage and carry no rows.")
-    values = [getattr(message.hello.stage, field.name) for field in fields(StageInfo)]
-    return StageInfo(*(printable(value) if isinstance(value, str) else value for value in values))  # type: ignore[arg-type]
+    if hello.row_type not in ROW_TYPES:
+        raise StrataError(f"rows cannot cross as {hello.row_type!r:.40}. Use one of {', '.join(ROW_TYPES)}.")
+    values = [getattr(hello.stage, field.name) for field in fields(StageInfo)]
+    stage = StageInfo(*(printable(value) if isinstance(value, str) else value for value in values))  # type: ignore[arg-type]
+    return Hello(stage, hello.epoch, hello.state_id, hello.row_type)
 
 
-def encode_batch(batch: Batch, info: StageInfo) -> Iterator[bytes]:
+def encode_introduction(layers: tuple[int, int] | None) -> bytes:
+    begin, end = layers or (0, 0)
+    introduction = pb.Introduction(protocol_version=PROTOCOL_VERSION, is_open=not layers, begin=begin, end=end)
+    return pb.Reply(introduction=introduction).SerializeToString()
+
+
+def decode_introduction(reply: pb.Reply, num_layers: int) -> tuple[int, int] | None:
+    _expect(reply, "introduction")
+    introduction = reply.introduction
+    _check_version(reply, introduction.protocol_version)
+    return None if introduction.is_open else (introduction.begin, introduction.end or num_layers)
+
+
+def encode_offer(offer: Offer) -> bytes:
+    begin, end = offer.layers or (0, 0)
+    options = {
+        name: pb.Setting(text=value) if isinstance(value, str) else pb.Setting(number=int(value))
+        for name, value in offer.options.items()
+    }
+    message = pb.Offer(device=offer.device, machine=offer.machine, free_bytes=offer.free_bytes, begin=begin, end=end)
+    message.MergeFrom(pb.Offer(speed=offer.speed, options=options))
+    return pb.Reply(offer=message).SerializeToString()
+
+
+def decode_offer(reply: pb.Reply) -> Offer:
+    _expect(reply, "offer")
+    offer = reply.offer
+    options: dict[str, int | str] = {
+        printable(name): printable(value.text) if value.HasField("text") else value.number
+        for name, value in offer.options.items()
+    }
+    layers = (offer.begin, offer.end) if offer.end else None
+    return Offer(printable(offer.device), printable(offer.machine), offer.free_bytes, layers, {**offer.speed}, options)
+
+
+def encode_batch(batch: Batch, link: Hello, is_timed: bool = False) -> Iterator[bytes]:
     """Check the batch against the worker's limits at once, and read its rows only as the messages are taken."""
-    _check_limits(batch.spans, info)
-    shape = (sum(span.num_rows for span in batch.spans), info.input_width)
+    shape = (_count_rows(batch.spans, link.stage), link.stage.input_width)
     if batch.rows.shape != shape:
         raise StrataError(f"the batch's spans need rows of shape {shape}, and its rows have {batch.rows.shape}.")
-    spans = [pb.Span(**vars(span)) for span in batch.spans]
-    return _with_rows(pb.Request(batch=pb.Batch(spans=spans, forget=batch.forget)), batch.rows)
+    request = pb.Request()
+    message = request.batch
+    message.SetInParent()
+    try:
+        for span in batch.spans:
+            message.spans.add(**vars(span))
+        message.forget.extend(batch.forget)
+    except ValueError:
+        raise StrataError(f"a checkpoint's number must be from 1 to {_MAX_ID}.") from None
+    message.is_timed = is_timed
+    return _with_rows(request, batch.rows, link.row_type)
 
 
-def decode_batch(request: pb.Request, following: Iterator[bytes], info: StageInfo) -> Batch:
-    """The batch that `request` begins. The rest of its rows is taken from `following`."""
+def decode_batch(request: pb.Request, receive: Receive, link: Hello) -> Batch:
+    """The batch that `request` begins. The rest of its rows is taken from `receive`."""
     _expect(request, "batch")
-    if len(request.batch.spans) > info.num_slots:
-        raise StrataError(f"a batch has {len(request.batch.spans)} spans, and the worker {info.num_slots} slots.")
-    spans = tuple(Span(*(getattr(span, name) for name in _SPAN_FIELDS)) for span in request.batch.spans)
-    _check_limits(spans, info)
-    rows = _read_rows(request, following, sum(span.num_rows for span in spans), info.input_width)
-    return Batch(spans, rows, forget=tuple(request.batch.forget))
+    message, info = request.batch, link.stage
+    if len(message.spans) > info.num_slots:
+        raise StrataError(f"a batch has {len(message.spans)} spans, and the worker {info.num_slots} slots.")
+    spans = tuple(map(_decode_span, message.spans))
+    batch_rows = _read_rows(request, receive, _count_rows(spans, info), info.input_width, link.row_type)
+    return Batch(spans, batch_rows, forget=tuple(message.forget))
 
 
-def encode_result(rows: np.ndarray, compute_s: float) -> Iterator[bytes]:
-    return _with_rows(pb.Reply(result=pb.Result(compute_s=compute_s)), rows)
+def encode_result(
+    result_rows: np.ndarray, link: Hello, compute_s: float, kernel_s: Mapping[str, float] | None = None
+) -> Iterator[bytes]:
+    reply = pb.Reply()
+    reply.result.compute_s = compute_s
+    if kernel_s:
+        reply.result.kernel_s.update(kernel_s)
+    return _with_rows(reply, result_rows, link.row_type)
 
 
-def decode_result(reply: pb.Reply, following: Iterator[bytes], num_rows: int, row_width: int) -> np.ndarray:
-    """The rows of the result that `reply` begins. The rest of them is taken from `following`."""
+def decode_result(reply: pb.Reply, receive: Receive, num_rows: int, link: Hello) -> np.ndarray:
+    """The rows of the result that `reply` begins. The rest of them is taken from `receive`."""
     _expect(reply, "result")
-    return _read_rows(reply, following, num_rows, row_width)
+    return _read_rows(reply, receive, num_rows, link.stage.row_width, link.row_type)
 
 
 def encode_inspect(slot: int) -> bytes:
@@ -100,6 +157,12 @@ def decode_digests(reply: pb.Reply) -> list[bytes]:
     return list(reply.digests.layers)
 
 
+def encode_echo(envelope: type[_Envelope], num_bytes: int, num_bytes_back: int = 0) -> bytes:
+    if num_bytes > rows.PIECE_BYTES:
+        raise StrataError(f"an echo of {num_bytes} bytes is more than {rows.PIECE_BYTES}.")
+    return envelope(echo=pb.Echo(num_bytes=num_bytes_back), rows=bytes(num_bytes)).SerializeToString()
+
+
 def encode_refusal(reason: str) -> bytes:
     return pb.Reply(refusal=pb.Refusal(reason=printable(reason))).SerializeToString()
 
@@ -115,14 +178,24 @@ def _expect(message: _Envelope, kind: str) -> None:
         raise StrataError(f"expected a {kind}, but got {description}.")
 
 
+def _check_version(message: _Envelope, version: int) -> None:
+    if version != PROTOCOL_VERSION:
+        main, worker = (version, PROTOCOL_VERSION) if isinstance(message, pb.Request) else (PROTOCOL_VERSION, version)
+        raise StrataError(
+            f"the worker speaks protocol version {worker} and the main process version {main}. "
+            "Install the same release of Strata on both."
+        )
+
+
 def _check_slot(slot: int, info: StageInfo) -> None:
     if slot >= info.num_slots:
         raise StrataError(f"slot {slot} does not exist: the worker has {info.num_slots}. Raise --batch.")
 
 
-def _check_limits(spans: Sequence[Span], info: StageInfo) -> None:
+def _count_rows(spans: Sequence[Span], info: StageInfo) -> int:
     """Bound every count before memory is set aside for it. What the slots hold is the stage's to check."""
     check_spans(spans)
+    num_rows = 0
     for span in spans:
         _check_slot(span.slot, info)
         length = max(span.position + span.num_rows, span.num_accepted + span.num_dropped)
@@ -131,36 +204,27 @@ def _check_limits(spans: Sequence[Span], info: StageInfo) -> None:
                 f"slot {span.slot} would hold {length} tokens, and the worker's context is {info.max_context}. "
                 "Raise --max-context."
             )
+        if (span.save or span.restore) and not info.num_checkpoints:
+            raise StrataError("the worker keeps no checkpoints. Raise its --prompt-cache.")
+        num_rows += span.num_rows
+    return num_rows
 
 
-def _with_rows(first: _Envelope, rows: np.ndarray) -> Iterator[bytes]:
-    data = np.ascontiguousarray(rows, _ROW_TYPE).reshape(-1).view(np.uint8)
-    first.rows = data[:PIECE_BYTES].tobytes()
-    yield first.SerializeToString()
-    for start in range(PIECE_BYTES, data.size, PIECE_BYTES):
-        yield type(first)(rows=data[start : start + PIECE_BYTES].tobytes()).SerializeToString()
+def _decode_span(span: pb.Span) -> Span:
+    return Span(*_span_values(span))
 
 
-def _read_rows(first: _Envelope, following: Iterator[bytes], num_rows: int, row_width: int) -> np.ndarray:
-    try:
-        rows = np.empty((num_rows, row_width), _ROW_TYPE)
-    except MemoryError:
-        raise StrataError(f"{num_rows} rows of {row_width} floats do not fit in memory. Lower --prefill.") from None
-    data = rows.reshape(-1).view(np.uint8).data
-    num_received = 0
-    piece = first.rows
-    while True:
-        start, num_received = num_received, num_received + len(piece)
-        if num_received > rows.nbytes:
-            break
-        data[start:num_received] = piece
-        if num_received == rows.nbytes:
-            return rows
-        # Waiting for the rest after a short piece would leave a sender that miscounted waiting too.
-        if len(piece) < PIECE_BYTES:
-            break
-        message = parse(type(first), next(following, b""))
-        if message.WhichOneof("kind"):
-            break
-        piece = message.rows
-    raise StrataError(f"{num_rows} rows of {row_width} floats take {rows.nbytes} bytes, but {num_received} came.")
+def _with_rows(message: _Envelope, values: np.ndarray, row_type: str) -> Iterator[bytes]:
+    for piece in rows.pieces(values, row_type):
+        message.rows = piece
+        yield message.SerializeToString()
+        # A message frees its memory only when it goes, so one used for every piece would come to hold them all.
+        message = type(message)()
+
+
+def _read_rows(first: _Envelope, receive: Receive, num_rows: int, row_width: int, row_type: str) -> np.ndarray:
+    def next_piece() -> bytes:
+        message = parse(type(first), receive())
+        return b"" if message.WhichOneof("kind") else message.rows
+
+    return rows.join(first.rows, next_piece, num_rows, row_width, row_type)

@@ -24,35 +24,61 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17strata/link/stage.proto\x12\x0bstrata.link\"\x92\x01\n\x07Request\x12#\n\x05hello\x18\x01 \x01(\x0b\x32\x12.strata.link.HelloH\x00\x12#\n\x05\x62\x61tch\x18\x02 \x01(\x0b\x32\x12.strata.link.BatchH\x00\x12\'\n\x07inspect\x18\x04 \x01(\x0b\x32\x14.strata.link.InspectH\x00\x12\x0c\n\x04rows\x18\x03 \x01(\x0c\x42\x06\n\x04kind\"\xde\x01\n\x05Reply\x12#\n\x05hello\x18\x01 \x01(\x0b\x32\x12.strata.link.HelloH\x00\x12%\n\x06result\x18\x02 \x01(\x0b\x32\x13.strata.link.ResultH\x00\x12\'\n\x07refusal\x18\x04 \x01(\x0b\x32\x14.strata.link.RefusalH\x00\x12!\n\x04wait\x18\x05 \x01(\x0b\x32\x11.strata.link.WaitH\x00\x12\'\n\x07\x64igests\x18\x06 \x01(\x0b\x32\x14.strata.link.DigestsH\x00\x12\x0c\n\x04rows\x18\x03 \x01(\x0c\x42\x06\n\x04kind\"H\n\x05Hello\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12%\n\x05stage\x18\x02 \x01(\x0b\x32\x16.strata.link.StageInfo\"\xcb\x02\n\tStageInfo\x12\x12\n\nmodel_name\x18\x01 \x01(\t\x12\x14\n\x0c\x61rchitecture\x18\x02 \x01(\t\x12\x19\n\x11model_fingerprint\x18\x03 \x01(\t\x12\x12\n\nnum_layers\x18\x04 \x01(\r\x12\x11\n\trow_width\x18\x05 \x01(\r\x12\r\n\x05\x62\x65gin\x18\x06 \x01(\r\x12\x0b\n\x03\x65nd\x18\x07 \x01(\r\x12\x13\n\x0bmax_context\x18\x08 \x01(\x04\x12\x11\n\tnum_slots\x18\t \x01(\x04\x12\x0f\n\x07kv_type\x18\n \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x0b \x01(\t\x12\x13\n\x0binput_width\x18\x0c \x01(\r\x12\x13\n\x0btable_width\x18\r \x01(\r\x12\x17\n\x0fnum_checkpoints\x18\x0e \x01(\r\x12\x14\n\x0c\x63\x61\x63he_tokens\x18\x0f \x01(\x04\x12\x14\n\x0cmemory_bytes\x18\x10 \x01(\x04\"9\n\x05\x42\x61tch\x12 \n\x05spans\x18\x01 \x03(\x0b\x32\x11.strata.link.Span\x12\x0e\n\x06\x66orget\x18\x02 \x03(\r\"\xbc\x01\n\x04Span\x12\x0c\n\x04slot\x18\x01 \x01(\r\x12\x10\n\x08position\x18\x02 \x01(\r\x12\x10\n\x08num_rows\x18\x03 \x01(\r\x12\x13\n\x0bnum_certain\x18\x04 \x01(\r\x12\x14\n\x0cnum_returned\x18\x05 \x01(\r\x12\x14\n\x0cnum_accepted\x18\x06 \x01(\r\x12\x13\n\x0bnum_dropped\x18\x07 \x01(\r\x12\r\n\x05reset\x18\x08 \x01(\x08\x12\x0f\n\x07restore\x18\t \x01(\r\x12\x0c\n\x04save\x18\n \x01(\r\"\x1b\n\x06Result\x12\x11\n\tcompute_s\x18\x01 \x01(\x01\"\x17\n\x07Inspect\x12\x0c\n\x04slot\x18\x01 \x01(\r\"\x19\n\x07\x44igests\x12\x0e\n\x06layers\x18\x01 \x03(\x0c\"\x19\n\x07Refusal\x12\x0e\n\x06reason\x18\x01 \x01(\t\"\x16\n\x04Wait\x12\x0e\n\x06reason\x18\x01 \x01(\t2>\n\x06Worker\x12\x34\n\x04Link\x12\x14.strata.link.Request\x1a\x12.strata.link.Reply(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17strata/link/stage.proto\x12\x0bstrata.link\"\x07\n\x05Pulse\"\x89\x02\n\x07Request\x12#\n\x05hello\x18\x01 \x01(\x0b\x32\x12.strata.link.HelloH\x00\x12#\n\x05\x62\x61tch\x18\x02 \x01(\x0b\x32\x12.strata.link.BatchH\x00\x12\'\n\x07inspect\x18\x04 \x01(\x0b\x32\x14.strata.link.InspectH\x00\x12+\n\tintroduce\x18\x05 \x01(\x0b\x32\x16.strata.link.IntroduceH\x00\x12%\n\x06survey\x18\x06 \x01(\x0b\x32\x13.strata.link.SurveyH\x00\x12!\n\x04\x65\x63ho\x18\x07 \x01(\x0b\x32\x11.strata.link.EchoH\x00\x12\x0c\n\x04rows\x18\x03 \x01(\x0c\x42\x06\n\x04kind\"\xd9\x02\n\x05Reply\x12#\n\x05hello\x18\x01 \x01(\x0b\x32\x12.strata.link.HelloH\x00\x12%\n\x06result\x18\x02 \x01(\x0b\x32\x13.strata.link.ResultH\x00\x12\'\n\x07refusal\x18\x04 \x01(\x0b\x32\x14.strata.link.RefusalH\x00\x12!\n\x04wait\x18\x05 \x01(\x0b\x32\x11.strata.link.WaitH\x00\x12\'\n\x07\x64igests\x18\x06 \x01(\x0b\x32\x14.strata.link.DigestsH\x00\x12\x31\n\x0cintroduction\x18\x07 \x01(\x0b\x32\x19.strata.link.IntroductionH\x00\x12#\n\x05offer\x18\x08 \x01(\x0b\x32\x12.strata.link.OfferH\x00\x12!\n\x04\x65\x63ho\x18\t \x01(\x0b\x32\x11.strata.link.EchoH\x00\x12\x0c\n\x04rows\x18\x03 \x01(\x0c\x42\x06\n\x04kind\"{\n\x05Hello\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12%\n\x05stage\x18\x02 \x01(\x0b\x32\x16.strata.link.StageInfo\x12\r\n\x05\x65poch\x18\x03 \x01(\x06\x12\x10\n\x08state_id\x18\x04 \x01(\x06\x12\x10\n\x08row_type\x18\x05 \x01(\t\"\x0b\n\tIntroduce\"U\n\x0cIntroduction\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x0f\n\x07is_open\x18\x02 \x01(\x08\x12\r\n\x05\x62\x65gin\x18\x03 \x01(\r\x12\x0b\n\x03\x65nd\x18\x04 \x01(\r\"\x08\n\x06Survey\"\xac\x02\n\x05Offer\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x12\x0f\n\x07machine\x18\x02 \x01(\t\x12\x12\n\nfree_bytes\x18\x03 \x01(\x04\x12\r\n\x05\x62\x65gin\x18\x04 \x01(\r\x12\x0b\n\x03\x65nd\x18\x05 \x01(\r\x12,\n\x05speed\x18\x06 \x03(\x0b\x32\x1d.strata.link.Offer.SpeedEntry\x12\x30\n\x07options\x18\x07 \x03(\x0b\x32\x1f.strata.link.Offer.OptionsEntry\x1a,\n\nSpeedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a\x44\n\x0cOptionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12#\n\x05value\x18\x02 \x01(\x0b\x32\x14.strata.link.Setting:\x02\x38\x01\"3\n\x07Setting\x12\x10\n\x06number\x18\x01 \x01(\x03H\x00\x12\x0e\n\x04text\x18\x02 \x01(\tH\x00\x42\x06\n\x04kind\"\x19\n\x04\x45\x63ho\x12\x11\n\tnum_bytes\x18\x01 \x01(\r\"\xdc\x02\n\tStageInfo\x12\x12\n\nmodel_name\x18\x01 \x01(\t\x12\x14\n\x0c\x61rchitecture\x18\x02 \x01(\t\x12\x19\n\x11model_fingerprint\x18\x03 \x01(\t\x12\x12\n\nnum_layers\x18\x04 \x01(\r\x12\x11\n\trow_width\x18\x05 \x01(\r\x12\r\n\x05\x62\x65gin\x18\x06 \x01(\r\x12\x0b\n\x03\x65nd\x18\x07 \x01(\r\x12\x13\n\x0bmax_context\x18\x08 \x01(\x04\x12\x11\n\tnum_slots\x18\t \x01(\x04\x12\x0f\n\x07kv_type\x18\n \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x0b \x01(\t\x12\x13\n\x0binput_width\x18\x0c \x01(\r\x12\x13\n\x0btable_width\x18\r \x01(\r\x12\x17\n\x0fnum_checkpoints\x18\x0e \x01(\r\x12\x14\n\x0c\x63\x61\x63he_tokens\x18\x0f \x01(\x04\x12\x14\n\x0cmemory_bytes\x18\x10 \x01(\x04\x12\x0f\n\x07prefill\x18\x11 \x01(\r\"K\n\x05\x42\x61tch\x12 \n\x05spans\x18\x01 \x03(\x0b\x32\x11.strata.link.Span\x12\x0e\n\x06\x66orget\x18\x02 \x03(\r\x12\x10\n\x08is_timed\x18\x03 \x01(\x08\"\xbc\x01\n\x04Span\x12\x0c\n\x04slot\x18\x01 \x01(\r\x12\x10\n\x08position\x18\x02 \x01(\r\x12\x10\n\x08num_rows\x18\x03 \x01(\r\x12\x13\n\x0bnum_certain\x18\x04 \x01(\r\x12\x14\n\x0cnum_returned\x18\x05 \x01(\r\x12\x14\n\x0cnum_accepted\x18\x06 \x01(\r\x12\x13\n\x0bnum_dropped\x18\x07 \x01(\r\x12\r\n\x05reset\x18\x08 \x01(\x08\x12\x0f\n\x07restore\x18\t \x01(\r\x12\x0c\n\x04save\x18\n \x01(\r\"\x7f\n\x06Result\x12\x11\n\tcompute_s\x18\x01 \x01(\x01\x12\x32\n\x08kernel_s\x18\x02 \x03(\x0b\x32 .strata.link.Result.KernelSEntry\x1a.\n\x0cKernelSEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\x17\n\x07Inspect\x12\x0c\n\x04slot\x18\x01 \x01(\r\"\x19\n\x07\x44igests\x12\x0e\n\x06layers\x18\x01 \x03(\x0c\"\x19\n\x07Refusal\x12\x0e\n\x06reason\x18\x01 \x01(\t\"\x16\n\x04Wait\x12\x0e\n\x06reason\x18\x01 \x01(\t2s\n\x06Worker\x12\x34\n\x04Link\x12\x14.strata.link.Request\x1a\x12.strata.link.Reply(\x01\x30\x01\x12\x33\n\x05Watch\x12\x12.strata.link.Pulse\x1a\x12.strata.link.Pulse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'strata.link.stage_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_REQUEST']._serialized_start=41
-  _globals['_REQUEST']._serialized_end=187
-  _globals['_REPLY']._serialized_start=190
-  _globals['_REPLY']._serialized_end=412
-  _globals['_HELLO']._serialized_start=414
-  _globals['_HELLO']._serialized_end=486
-  _globals['_STAGEINFO']._serialized_start=489
-  _globals['_STAGEINFO']._serialized_end=820
-  _globals['_BATCH']._serialized_start=822
-  _globals['_BATCH']._serialized_end=879
-  _globals['_SPAN']._serialized_start=882
-  _globals['_SPAN']._serialized_end=1070
-  _globals['_RESULT']._serialized_start=1072
-  _globals['_RESULT']._serialized_end=1099
-  _globals['_INSPECT']._serialized_start=1101
-  _globals['_INSPECT']._serialized_end=1124
-  _globals['_DIGESTS']._serialized_start=1126
-  _globals['_DIGESTS']._serialized_end=1151
-  _globals['_REFUSAL']._serialized_start=1153
-  _globals['_REFUSAL']._serialized_end=1178
-  _globals['_WAIT']._serialized_start=1180
-  _globals['_WAIT']._serialized_end=1202
-  _globals['_WORKER']._serialized_start=1204
-  _globals['_WORKER']._serialized_end=1266
+  _globals['_OFFER_SPEEDENTRY']._loaded_options = None
+  _globals['_OFFER_SPEEDENTRY']._serialized_options = b'8\001'
+  _globals['_OFFER_OPTIONSENTRY']._loaded_options = None
+  _globals['_OFFER_OPTIONSENTRY']._serialized_options = b'8\001'
+  _globals['_RESULT_KERNELSENTRY']._loaded_options = None
+  _globals['_RESULT_KERNELSENTRY']._serialized_options = b'8\001'
+  _globals['_PULSE']._serialized_start=40
+  _globals['_PULSE']._serialized_end=47
+  _globals['_REQUEST']._serialized_start=50
+  _globals['_REQUEST']._serialized_end=315
+  _globals['_REPLY']._serialized_start=318
+  _globals['_REPLY']._serialized_end=663
+  _globals['_HELLO']._serialized_start=665
+  _globals['_HELLO']._serialized_end=788
+  _globals['_INTRODUCE']._serialized_start=790
+  _globals['_INTRODUCE']._serialized_end=801
+  _globals['_INTRODUCTION']._serialized_start=803
+  _globals['_INTRODUCTION']._serialized_end=888
+  _globals['_SURVEY']._serialized_start=890
+  _globals['_SURVEY']._serialized_end=898
+  _globals['_OFFER']._serialized_start=901
+  _globals['_OFFER']._serialized_end=1201
+  _globals['_OFFER_SPEEDENTRY']._serialized_start=1087
+  _globals['_OFFER_SPEEDENTRY']._serialized_end=1131
+  _globals['_OFFER_OPTIONSENTRY']._serialized_start=1133
+  _globals['_OFFER_OPTIONSENTRY']._serialized_end=1201
+  _globals['_SETTING']._serialized_start=1203
+  _globals['_SETTING']._serialized_end=1254
+  _globals['_ECHO']._serialized_start=1256
+  _globals['_ECHO']._serialized_end=1281
+  _globals['_STAGEINFO']._serialized_start=1284
+  _globals['_STAGEINFO']._serialized_end=1632
+  _globals['_BATCH']._serialized_start=1634
+  _globals['_BATCH']._serialized_end=1709
+  _globals['_SPAN']._serialized_start=1712
+  _globals['_SPAN']._serialized_end=1900
+  _globals['_RESULT']._serialized_start=1902
+  _globals['_RESULT']._serialized_end=2029
+  _globals['_RESULT_KERNELSENTRY']._serialized_start=1983
+  _globals['_RESULT_KERNELSENTRY']._serialized_end=2029
+  _globals['_INSPECT']._serialized_start=2031
+  _globals['_INSPECT']._serialized_end=2054
+  _globals['_DIGESTS']._serialized_start=2056
+  _globals['_DIGESTS']._serialized_end=2081
+  _globals['_REFUSAL']._serialized_start=2083
+  _globals['_REFUSAL']._serialized_end=2108
+  _globals['_WAIT']._serialized_start=2110
+  _globals['_WAIT']._serialized_end=2132
+  _globals['_WORKER']._serialized_start=2134
+  _globals['_WORKER']._serialized_end=2249
 # @@protoc_insertion_point(module_scope)

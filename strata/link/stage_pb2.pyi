@@ -5,44 +5,132 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class Pulse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
 class Request(_message.Message):
-    __slots__ = ("hello", "batch", "inspect", "rows")
+    __slots__ = ("hello", "batch", "inspect", "introduce", "survey", "echo", "rows")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     BATCH_FIELD_NUMBER: _ClassVar[int]
     INSPECT_FIELD_NUMBER: _ClassVar[int]
+    INTRODUCE_FIELD_NUMBER: _ClassVar[int]
+    SURVEY_FIELD_NUMBER: _ClassVar[int]
+    ECHO_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
     hello: Hello
     batch: Batch
     inspect: Inspect
+    introduce: Introduce
+    survey: Survey
+    echo: Echo
     rows: bytes
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., batch: _Optional[_Union[Batch, _Mapping]] = ..., inspect: _Optional[_Union[Inspect, _Mapping]] = ..., rows: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., batch: _Optional[_Union[Batch, _Mapping]] = ..., inspect: _Optional[_Union[Inspect, _Mapping]] = ..., introduce: _Optional[_Union[Introduce, _Mapping]] = ..., survey: _Optional[_Union[Survey, _Mapping]] = ..., echo: _Optional[_Union[Echo, _Mapping]] = ..., rows: _Optional[bytes] = ...) -> None: ...
 
 class Reply(_message.Message):
-    __slots__ = ("hello", "result", "refusal", "wait", "digests", "rows")
+    __slots__ = ("hello", "result", "refusal", "wait", "digests", "introduction", "offer", "echo", "rows")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     RESULT_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     WAIT_FIELD_NUMBER: _ClassVar[int]
     DIGESTS_FIELD_NUMBER: _ClassVar[int]
+    INTRODUCTION_FIELD_NUMBER: _ClassVar[int]
+    OFFER_FIELD_NUMBER: _ClassVar[int]
+    ECHO_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
     hello: Hello
     result: Result
     refusal: Refusal
     wait: Wait
     digests: Digests
+    introduction: Introduction
+    offer: Offer
+    echo: Echo
     rows: bytes
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., result: _Optional[_Union[Result, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., wait: _Optional[_Union[Wait, _Mapping]] = ..., digests: _Optional[_Union[Digests, _Mapping]] = ..., rows: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., result: _Optional[_Union[Result, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., wait: _Optional[_Union[Wait, _Mapping]] = ..., digests: _Optional[_Union[Digests, _Mapping]] = ..., introduction: _Optional[_Union[Introduction, _Mapping]] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ..., echo: _Optional[_Union[Echo, _Mapping]] = ..., rows: _Optional[bytes] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("protocol_version", "stage")
+    __slots__ = ("protocol_version", "stage", "epoch", "state_id", "row_type")
     PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
     STAGE_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    STATE_ID_FIELD_NUMBER: _ClassVar[int]
+    ROW_TYPE_FIELD_NUMBER: _ClassVar[int]
     protocol_version: int
     stage: StageInfo
-    def __init__(self, protocol_version: _Optional[int] = ..., stage: _Optional[_Union[StageInfo, _Mapping]] = ...) -> None: ...
+    epoch: int
+    state_id: int
+    row_type: str
+    def __init__(self, protocol_version: _Optional[int] = ..., stage: _Optional[_Union[StageInfo, _Mapping]] = ..., epoch: _Optional[int] = ..., state_id: _Optional[int] = ..., row_type: _Optional[str] = ...) -> None: ...
+
+class Introduce(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Introduction(_message.Message):
+    __slots__ = ("protocol_version", "is_open", "begin", "end")
+    PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
+    IS_OPEN_FIELD_NUMBER: _ClassVar[int]
+    BEGIN_FIELD_NUMBER: _ClassVar[int]
+    END_FIELD_NUMBER: _ClassVar[int]
+    protocol_version: int
+    is_open: bool
+    begin: int
+    end: int
+    def __init__(self, protocol_version: _Optional[int] = ..., is_open: bool = ..., begin: _Optional[int] = ..., end: _Optional[int] = ...) -> None: ...
+
+class Survey(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Offer(_message.Message):
+    __slots__ = ("device", "machine", "free_bytes", "begin", "end", "speed", "options")
+    class SpeedEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    class OptionsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Setting
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Setting, _Mapping]] = ...) -> None: ...
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    MACHINE_FIELD_NUMBER: _ClassVar[int]
+    FREE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    BEGIN_FIELD_NUMBER: _ClassVar[int]
+    END_FIELD_NUMBER: _ClassVar[int]
+    SPEED_FIELD_NUMBER: _ClassVar[int]
+    OPTIONS_FIELD_NUMBER: _ClassVar[int]
+    device: str
+    machine: str
+    free_bytes: int
+    begin: int
+    end: int
+    speed: _containers.ScalarMap[str, float]
+    options: _containers.MessageMap[str, Setting]
+    def __init__(self, device: _Optional[str] = ..., machine: _Optional[str] = ..., free_bytes: _Optional[int] = ..., begin: _Optional[int] = ..., end: _Optional[int] = ..., speed: _Optional[_Mapping[str, float]] = ..., options: _Optional[_Mapping[str, Setting]] = ...) -> None: ...
+
+class Setting(_message.Message):
+    __slots__ = ("number", "text")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    text: str
+    def __init__(self, number: _Optional[int] = ..., text: _Optional[str] = ...) -> None: ...
+
+class Echo(_message.Message):
+    __slots__ = ("num_bytes",)
+    NUM_BYTES_FIELD_NUMBER: _ClassVar[int]
+    num_bytes: int
+    def __init__(self, num_bytes: _Optional[int] = ...) -> None: ...
 
 class StageInfo(_message.Message):
-    __slots__ = ("model_name", "architecture", "model_fingerprint", "num_layers", "row_width", "begin", "end", "max_context", "num_slots", "kv_type", "device", "input_width", "table_width", "num_checkpoints", "cache_tokens", "memory_bytes")
+    __slots__ = ("model_name", "architecture", "model_fingerprint", "num_layers", "row_width", "begin", "end", "max_context", "num_slots", "kv_type", "device", "input_width", "table_width", "num_checkpoints", "cache_tokens", "memory_bytes", "prefill")
     MODEL_NAME_FIELD_NUMBER: _ClassVar[int]
     ARCHITECTURE_FIELD_NUMBER: _ClassVar[int]
     MODEL_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
@@ -59,6 +147,7 @@ class StageInfo(_message.Message):
     NUM_CHECKPOINTS_FIELD_NUMBER: _ClassVar[int]
     CACHE_TOKENS_FIELD_NUMBER: _ClassVar[int]
     MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    PREFILL_FIELD_NUMBER: _ClassVar[int]
     model_name: str
     architecture: str
     model_fingerprint: str
@@ -75,15 +164,18 @@ class StageInfo(_message.Message):
     num_checkpoints: int
     cache_tokens: int
     memory_bytes: int
-    def __init__(self, model_name: _Optional[str] = ..., architecture: _Optional[str] = ..., model_fingerprint: _Optional[str] = ..., num_layers: _Optional[int] = ..., row_width: _Optional[int] = ..., begin: _Optional[int] = ..., end: _Optional[int] = ..., max_context: _Optional[int] = ..., num_slots: _Optional[int] = ..., kv_type: _Optional[str] = ..., device: _Optional[str] = ..., input_width: _Optional[int] = ..., table_width: _Optional[int] = ..., num_checkpoints: _Optional[int] = ..., cache_tokens: _Optional[int] = ..., memory_bytes: _Optional[int] = ...) -> None: ...
+    prefill: int
+    def __init__(self, model_name: _Optional[str] = ..., architecture: _Optional[str] = ..., model_fingerprint: _Optional[str] = ..., num_layers: _Optional[int] = ..., row_width: _Optional[int] = ..., begin: _Optional[int] = ..., end: _Optional[int] = ..., max_context: _Optional[int] = ..., num_slots: _Optional[int] = ..., kv_type: _Optional[str] = ..., device: _Optional[str] = ..., input_width: _Optional[int] = ..., table_width: _Optional[int] = ..., num_checkpoints: _Optional[int] = ..., cache_tokens: _Optional[int] = ..., memory_bytes: _Optional[int] = ..., prefill: _Optional[int] = ...) -> None: ...
 
 class Batch(_message.Message):
-    __slots__ = ("spans", "forget")
+    __slots__ = ("spans", "forget", "is_timed")
     SPANS_FIELD_NUMBER: _ClassVar[int]
     FORGET_FIELD_NUMBER: _ClassVar[int]
+    IS_TIMED_FIELD_NUMBER: _ClassVar[int]
     spans: _containers.RepeatedCompositeFieldContainer[Span]
     forget: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., forget: _Optional[_Iterable[int]] = ...) -> None: ...
+    is_timed: bool
+    def __init__(self, spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., forget: _Optional[_Iterable[int]] = ..., is_timed: bool = ...) -> None: ...
 
 class Span(_message.Message):
     __slots__ = ("slot", "position", "num_rows", "num_certain", "num_returned", "num_accepted", "num_dropped", "reset", "restore", "save")
@@ -110,10 +202,19 @@ class Span(_message.Message):
     def __init__(self, slot: _Optional[int] = ..., position: _Optional[int] = ..., num_rows: _Optional[int] = ..., num_certain: _Optional[int] = ..., num_returned: _Optional[int] = ..., num_accepted: _Optional[int] = ..., num_dropped: _Optional[int] = ..., reset: bool = ..., restore: _Optional[int] = ..., save: _Optional[int] = ...) -> None: ...
 
 class Result(_message.Message):
-    __slots__ = ("compute_s",)
+    __slots__ = ("compute_s", "kernel_s")
+    class KernelSEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
     COMPUTE_S_FIELD_NUMBER: _ClassVar[int]
+    KERNEL_S_FIELD_NUMBER: _ClassVar[int]
     compute_s: float
-    def __init__(self, compute_s: _Optional[float] = ...) -> None: ...
+    kernel_s: _containers.ScalarMap[str, float]
+    def __init__(self, compute_s: _Optional[float] = ..., kernel_s: _Optional[_Mapping[str, float]] = ...) -> None: ...
 
 class Inspect(_message.Message):
     __slots__ = ("slot",)

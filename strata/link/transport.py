@@ -7,12 +7,9 @@ from strata.link import stage_pb2 as pb
 # gRPC would log a lost peer on stderr, beside our own message. It reads this when its first channel or server is made.
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 
-_SERVICE = pb.DESCRIPTOR.services_by_name["Worker"]
-SERVICE_NAME = _SERVICE.full_name
-METHOD_NAME = _SERVICE.methods_by_name["Link"].name
-
-# A peer that answers no ping for this long is gone. gRPC's own threads answer, so a busy peer is not.
-SILENCE_S = 20.0
+SERVICE_NAME = pb.DESCRIPTOR.services_by_name["Worker"].full_name
+LINK_METHOD, WATCH_METHOD = f"/{SERVICE_NAME}/Link", f"/{SERVICE_NAME}/Watch"
+TOKEN_KEY, LINK_KEY = "strata-token-bin", "strata-link"
 
 _MAX_MESSAGE_BYTES = 4 << 20
 # What gRPC accepts ahead of the reader, so that the next chunk arrives while the stage computes this one.
@@ -21,7 +18,7 @@ _LOOKAHEAD_BYTES = 256 << 20
 _Options = list[tuple[str, int]]
 
 
-def channel_options(silence_s: float) -> _Options:
+def channel_options(silence_s: float | None) -> _Options:
     return [
         *_shared_options(silence_s),
         ("grpc.enable_http_proxy", 0),

@@ -1,49 +1,62 @@
-"""Workers that the main process starts on its own machine, and that never outlive it."""
+"""Workers that the main process starts on its own machine. They serve it alone, and never outlive it."""
 
 import json
 import logging
 import os
 import queue
+import secrets
+import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Sequence
-from contextlib import closing
+import time
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
-from strata.errors import StrataError
+from strata.errors import StageLost, StrataError
+from strata.link.address import Address, parse_address
+from strata.link.options import TOKEN_VARIABLE, LinkOptions
 from strata.progress import Mirror, Progress
+
+if TYPE_CHECKING:
+    from strata.link.batch import StageInfo
+    from strata.main.remote import Fingerprint, RemoteStage
 
 log = logging.getLogger(__name__)
 
 _EXIT_TIMEOUT_S = 3.0
+# A worker that cannot start must not be started again and again without a pause.
+_RESTART_S = 3.0
 
 
 class LoopbackWorkers:
     """One worker for each half-open layer range, all started at once. Use it in a `with` block, or call `close`.
 
-    `arguments` go to every worker. Each watches a pipe from this process, and so ends even if this one is killed.
+    `arguments` has a list for each worker. Each watches a pipe from this process, and so ends even if this one is
+    killed. They want a secret that is drawn here, and reaches them through their environment.
     """
 
     def __init__(
         self,
         model: str | os.PathLike[str],
         ranges: Sequence[tuple[int, int]],
-        arguments: Sequence[str] = (),
+        arguments: Sequence[Sequence[str]],
         module: str = "strata",
     ) -> None:
-        self._ranges = list(ranges)
-        self._processes: list[subprocess.Popen[bytes]] = []
-        self._readers: list[threading.Thread] = []
-        self._reports: queue.SimpleQueue[tuple[int, bytes]] = queue.SimpleQueue()
-        self._addresses: dict[int, str] = {}
+        self._token = secrets.token_hex(32)
+        self._workers: list[_Worker] = []
+        self._news: queue.SimpleQueue[None] = queue.SimpleQueue()
         model = os.fspath(model)
         if model.startswith("-"):
             model = os.path.join(os.curdir, model)
         try:
-            for begin, end in ranges:
+            for (begin, end), own in zip(ranges, arguments, strict=True):
                 stage = ["--stage-begin", str(begin), "--stage-end", str(end)]
                 link = ["--host", "127.0.0.1", "--port", "0", "--owned"]
-                self._start(["-m", module, "worker", model, *stage, *link, *arguments])
+                command = ["-m", module, "worker", model, *stage, *link, *own]
+                self._workers.append(_Worker(command, (begin, end), self._token, lambda: self._news.put(None)))
         except BaseException:
             self.close()
             raise
@@ -54,76 +67,134 @@ class LoopbackWorkers:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def addresses(self) -> list[str]:
-        """Wait until every worker has loaded its layers. The first one to fail stops them all, and raises its error."""
+    def connect(
+        self, wanted: "StageInfo", link: LinkOptions, fingerprint: "Fingerprint | None" = None
+    ) -> "list[RemoteStage]":
+        """Wait until every worker has loaded its layers. The first one to fail stops them all, and raises its error.
+
+        Relinking one of these stages restarts its worker, if that has died or does not answer.
+        """
+        if not self._workers:
+            return []
+        from strata.main.remote import link_stages
+
         try:
-            while len(self._addresses) < len(self._processes):
-                index, line = self._reports.get()
-                self._addresses[index] = self._address_in(line, index)
+            while not all(worker.is_ready for worker in self._workers):
+                self._news.get()
+                for worker in self._workers:
+                    if worker.error:
+                        raise StrataError(worker.error)
         except BaseException:
             self.close()
             raise
-        return [self._addresses[index] for index in range(len(self._processes))]
+        # On a busy machine a worker may be slow to speak, and being taken for dead would cost it its life.
+        link = replace(link, token=self._token, tls_folder=None, connect_s=link.silence_s or link.connect_s)
+        return link_stages([(worker, worker.layers) for worker in self._workers], wanted, link, fingerprint)
 
     def close(self) -> None:
         """Stop the workers, and wait until they are gone."""
-        for process in self._processes:
-            assert process.stdin
-            process.stdin.close()
-        for process in self._processes:
-            _reap(process)
-        for reader in self._readers:
-            reader.join(_EXIT_TIMEOUT_S)
+        for worker in self._workers:
+            worker.dismiss()
+        for worker in self._workers:
+            worker.join()
 
-    def _start(self, arguments: list[str]) -> None:
-        process = subprocess.Popen(
+
+class _Worker:
+    """One process at a time for a range of layers. Implements `Sites`."""
+
+    def __init__(self, command: list[str], layers: tuple[int, int], token: str, on_news: Callable[[], None]) -> None:
+        self.layers = layers
+        self.name = f"the loopback worker for layers [{layers[0]}, {layers[1]})"
+        self._command, self._token, self._on_news = command, token, on_news
+        self._lock = threading.Lock()
+        self._is_dismissed = False
+        self._start()
+
+    @property
+    def is_ready(self) -> bool:
+        return self._address is not None
+
+    def address(self) -> Address:
+        if self._address is None:
+            raise StageLost(self.error or "it is starting again.")
+        return self._address
+
+    def failed(self, is_busy: bool) -> None:
+        with self._lock:
+            is_starting = not self.is_ready and (not self.error or time.monotonic() < self._started_at + _RESTART_S)
+            if is_busy or is_starting or self._is_dismissed:
+                return
+            log.warning("restarting %s", self.name)
+            self._kill()
+            self._close_stdin()
+            self.join()
+            self._start()
+
+    def dismiss(self) -> None:
+        with self._lock:
+            self._is_dismissed = True
+            self._close_stdin()
+
+    def join(self) -> None:
+        self._reap()
+        self._reader.join(_EXIT_TIMEOUT_S)
+
+    def _start(self) -> None:
+        self._address: Address | None = None
+        self.error = ""
+        self._started_at = time.monotonic()
+        self._process = subprocess.Popen(
             # With -P and this process's path, the worker imports the same Strata whatever the working folder holds.
-            [sys.executable, "-P", *arguments],
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
+            [sys.executable, "-P", *self._command],
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), TOKEN_VARIABLE: self._token},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             # Ctrl-C is for the main process alone. A worker that got it while importing would print a traceback.
             start_new_session=True,
         )
-        self._processes.append(process)
-        reader = threading.Thread(target=self._read_reports, args=(len(self._processes) - 1,), daemon=True)
-        reader.start()
-        self._readers.append(reader)
+        self._reader = threading.Thread(target=self._read_reports, name="loopback reports", daemon=True)
+        self._reader.start()
 
-    def _read_reports(self, index: int) -> None:
-        """Show a worker's log and progress for as long as it lives, and pass on anything else that it says."""
-        stdout, (begin, end) = self._processes[index].stdout, self._ranges[index]
+    def _read_reports(self) -> None:
+        """Show the worker's log and progress for as long as it lives, and note how its start went."""
+        stdout = self._process.stdout
         assert stdout
-        with stdout, closing(Mirror(f" layers [{begin}, {end})")) as mirror:
+        with stdout, closing(Mirror(f" layers [{self.layers[0]}, {self.layers[1]})")) as mirror:
             for line in stdout:
                 if line.startswith(b'{"log"'):
                     log.log(*json.loads(line)["log"])
                 elif line.startswith(b'{"progress"'):
                     state = json.loads(line)["progress"]
                     mirror.show(state and Progress(*state))
+                elif line.startswith(b'{"address"'):
+                    self._address = parse_address(json.loads(line)["address"])
+                    self._on_news()
+                elif line.startswith(b'{"error"'):
+                    self._fail(json.loads(line)["error"])
                 else:
-                    self._reports.put((index, line))
-        self._reports.put((index, b""))
-
-    def _address_in(self, line: bytes, index: int) -> str:
-        begin, end = self._ranges[index]
-        worker = f"the loopback worker for layers [{begin}, {end})"
-        if not line:
-            status = _reap(self._processes[index])
+                    self._fail(f"{self.name} printed {line!r} instead of its address. Remove what prints it.")
+        if not (self.is_ready or self.error):
+            status = self._reap()
             fate = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
-            raise StrataError(f"{worker} {fate} before it was ready. If it printed no reason, memory may have run out.")
+            self._fail(f"{self.name} {fate} before it was ready. If it printed no reason, memory may have run out.")
+
+    def _fail(self, error: str) -> None:
+        self.error = self.error or error
+        self._on_news()
+
+    def _close_stdin(self) -> None:
+        assert self._process.stdin
+        self._process.stdin.close()
+
+    def _kill(self) -> None:
+        # Its group also holds its compilers. Once it has been reaped, the number may be another's.
+        if self._process.returncode is None:
+            with suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+
+    def _reap(self) -> int:
         try:
-            report = json.loads(line)
-        except ValueError:
-            raise StrataError(f"{worker} printed {line!r} instead of its address. Remove what prints it.") from None
-        if "error" in report:
-            raise StrataError(report["error"])
-        return report["address"]
-
-
-def _reap(process: subprocess.Popen[bytes]) -> int:
-    try:
-        return process.wait(_EXIT_TIMEOUT_S)
-    except subprocess.TimeoutExpired:
-        process.kill()
-        return process.wait()
+            return self._process.wait(_EXIT_TIMEOUT_S)
+        except subprocess.TimeoutExpired:
+            self._kill()
+            return self._process.wait()

@@ -1,6 +1,7 @@
 """Where the layers and the head go, and the opening of all of them."""
 
 import logging
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
@@ -8,6 +9,7 @@ from strata.device.choice import open_device
 from strata.errors import StrataError
 from strata.link.batch import Stage
 from strata.link.handshake import split_ranges
+from strata.link.options import LinkOptions
 from strata.main.head import Head
 from strata.main.loopback import LoopbackWorkers
 from strata.model.architectures import Model
@@ -30,6 +32,7 @@ class Placement:
     remote_stages: tuple[str, ...] = ()
     layer_split: tuple[int, ...] = ()
     stage: StageOptions = field(default_factory=StageOptions)
+    link: LinkOptions = field(default_factory=LinkOptions)
 
     def __post_init__(self) -> None:
         if self.num_local_workers and self.remote_stages:
@@ -53,20 +56,23 @@ def open_parts(model: Model, placement: Placement, cleanup: ExitStack) -> tuple[
     """The stages in layer order, and the head. `cleanup` learns how to close each as soon as it exists."""
     num_layers, options = model.geometry.num_layers, placement.stage
     ranges = placement.local_ranges(num_layers)
-    workers = cleanup.enter_context(LoopbackWorkers(model.file.source, ranges, placement.worker_arguments()))
+    workers = cleanup.enter_context(
+        LoopbackWorkers(model.file.source, ranges, [placement.worker_arguments()] * len(ranges))
+    )
+    wanted = describe(model, options, 0, num_layers, "main")
 
-    def connect(addresses: list[str]) -> list[Stage]:
-        if not addresses:
-            return []
-        from strata.main.remote import connect_stages
-
-        linked = connect_stages(addresses, describe(model, options, 0, num_layers, "main"), placement.layer_split)
+    def owned(linked: Sequence[Stage]) -> list[Stage]:
         for stage in linked:
             cleanup.callback(stage.close)
         return list(linked)
 
     # A remote worker that is absent or unsuitable is reported before anything slow; local ones load meanwhile.
-    stages = connect(list(placement.remote_stages))
+    stages = []
+    if placement.remote_stages:
+        from strata.main.remote import connect_stages
+
+        addresses, split = placement.remote_stages, placement.layer_split
+        stages = owned(connect_stages(addresses, wanted, split, placement.link, model.fingerprint))
     head_device = open_device(placement.main_device or placement.device)
     cleanup.callback(head_device.close)
     head = Head(model, head_device, options.reserve_mib)
@@ -76,7 +82,7 @@ def open_parts(model: Model, placement: Placement, cleanup: ExitStack) -> tuple[
         device = open_device(placement.device)
         cleanup.callback(device.close)
         stages.insert(0, DeviceStage(model, device, options, 0, num_leading))
-    stages += connect(workers.addresses())
+    stages += owned(workers.connect(wanted, placement.link, model.fingerprint))
 
     for stage in stages:
         where = f"worker {stage.address}" if hasattr(stage, "address") else "main process"

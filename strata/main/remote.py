@@ -1,163 +1,263 @@
-"""A stage that runs in a worker, and the handshake with a chain of them."""
+"""A stage that runs in a worker, and in another if that one is lost."""
 
 import logging
-import math
+import secrets
+import threading
+import time
 from collections import deque
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from strata.errors import StrataError, printable
+from strata.errors import StageLost, StrataError, printable
 from strata.link import messages
 from strata.link import stage_pb2 as pb
-from strata.link.address import Address, parse_address
+from strata.link.address import Address
 from strata.link.batch import Batch, StageInfo
 from strata.link.connection import Connection
-from strata.link.handshake import check_chain, check_worker, split_ranges
-from strata.link.transport import SILENCE_S
+from strata.link.handshake import chain_ranges
+from strata.link.messages import Hello
+from strata.link.options import LinkOptions
+from strata.main.linking import StillBusy, await_hello, naming, parse_addresses, patiently, started_range
 
 log = logging.getLogger(__name__)
 
+_RETRY_S = 0.25
+_CLOSED = "the link is closed."
 
-@dataclass(frozen=True)
-class Timeouts:
-    """How long a worker may keep the main process waiting. Loading its model may take any time."""
+Fingerprint = Callable[[int, int], str]
 
-    connect_s: float = 5.0
-    silence_s: float = SILENCE_S
-    # For a worker that answers pings but whose device hangs. A slow chunk must never reach it.
-    batch_s: float = 60.0
-    batch_s_per_row: float = 1.0
+
+class Timing(NamedTuple):
+    """`link_s` is the rest of the time for which a batch was the oldest unanswered one."""
+
+    compute_s: float = 0.0
+    link_s: float = 0.0
+    # For a timed batch, the seconds spent in each kernel.
+    kernels: Mapping[str, float] = {}
+
+
+class Sites(Protocol):
+    """Where a stage's worker is to be found."""
+
+    @property
+    def name(self) -> str: ...
+
+    def address(self) -> Address:
+        """The one to try now. Raises StageLost while there is none."""
+
+    def failed(self, is_busy: bool) -> None:
+        """That one was of no use. A busy worker is there, but not ready yet."""
+
+
+class _Rota:
+    """A worker and the standbys, in turn. A standby refuses if it has other layers or serves another stage."""
+
+    def __init__(self, addresses: Sequence[Address]) -> None:
+        self._addresses = deque(addresses)
+
+    @property
+    def name(self) -> str:
+        return f"worker {self._addresses[0]}"
+
+    def address(self) -> Address:
+        return self._addresses[0]
+
+    def failed(self, is_busy: bool) -> None:
+        self._addresses.rotate(-1)
 
 
 class RemoteStage:
-    """A worker behind the Stage interface. `connect_stages` makes these.
+    """A worker behind the Stage interface. `link_stages` makes these.
 
-    A refused batch leaves the link usable. Any other failure, or an interrupted wait, closes it for good.
+    A refused batch raises StrataError and leaves the link usable. Any other failure raises StageLost, as does every
+    later call until `relink` succeeds. `timing` is that of the last batch received; `compute_s` and `link_s` are sums.
     """
 
-    def __init__(self, connection: Connection, info: StageInfo, timeouts: Timeouts) -> None:
-        self.address = connection.address
-        self.info = info
-        self.compute_s = 0.0  # The worker's own time, summed over every batch so far.
-        self._connection = connection
-        self._timeouts = timeouts
-        self._unanswered: deque[Batch] = deque()
+    info: StageInfo
+
+    def __init__(self, sites: Sites, wanted: StageInfo, link: LinkOptions) -> None:
+        self.name, self.address = sites.name, sites.address()
+        self.timing, self.compute_s, self.link_s = Timing(), 0.0, 0.0
+        self._sites, self._link = sites, link
+        self._hello = Hello(wanted, secrets.randbits(64), 0, link.row_type)
+        self._unanswered: deque[tuple[Batch, float]] = deque()
+        self._answered_at = 0.0
         self._failure: str | None = None
+        self._closed = threading.Event()
+        self._dial(self.address)
+
+    @property
+    def lost(self) -> str | None:
+        """Why the link is down, with the worker's name. An idle link's loss shows here too."""
+        reason = self._failure or self._connection.lost
+        return reason and f"{self.name}: {reason}"
 
     def run(self, batch: Batch) -> np.ndarray:
         self.send(batch)
         return self.receive()
 
-    def send(self, batch: Batch) -> None:
+    def send(self, batch: Batch, timed: bool = False) -> None:
         """Start a batch without waiting for earlier ones. Its rows must not change until it has been received."""
-        with _naming(self.address):
-            self._check_open()
-            pieces = messages.encode_batch(batch, self.info)
-        self._unanswered.append(batch)
+        sent_at = time.perf_counter()
+        self._check_linked()
+        try:
+            pieces = messages.encode_batch(batch, self._answer, timed)
+        except StrataError as error:
+            raise StrataError(f"{self.name}: {error}") from None
+        self._unanswered.append((batch, sent_at))
         self._connection.send(pieces)
 
     def receive(self) -> np.ndarray:
         """The returned rows of the oldest unanswered batch. One thread may wait here while another sends."""
-        with _naming(self.address):
-            self._check_open()
-            batch = self._unanswered.popleft()
-            timeout_s = self._timeouts.batch_s + self._timeouts.batch_s_per_row * len(batch.rows)
-            replies = iter(lambda: self._connection.receive(timeout_s), None)
-            with self._ending_on_error():
-                reply = messages.parse(pb.Reply, next(replies))
-                if not reply.HasField("refusal"):
-                    self.compute_s += reply.result.compute_s
-                    return messages.decode_result(reply, replies, batch.num_returned, self.info.row_width)
-            raise StrataError(printable(reply.refusal.reason))
+        self._check_linked()
+        batch, sent_at = self._unanswered.popleft()
+        connection, timeout_s = self._connection, self._link.batch_limit_s(len(batch.rows))
+        try:
+            reply = messages.parse(pb.Reply, connection.receive(timeout_s))
+            is_refused = reply.HasField("refusal")
+            if not is_refused:
+                rows = messages.decode_result(
+                    reply, lambda: connection.receive(timeout_s), batch.num_returned, self._answer
+                )
+        except BaseException as error:
+            raise self._lose(error) from None
+        if is_refused:
+            raise StrataError(f"{self.name}: {printable(reply.refusal.reason)}")
+        start, self._answered_at = max(sent_at, self._answered_at), time.perf_counter()
+        compute_s = reply.result.compute_s
+        kernels = {printable(name): seconds for name, seconds in reply.result.kernel_s.items()}
+        self.timing = Timing(compute_s, max(self._answered_at - start - compute_s, 0.0), kernels)
+        self.compute_s += compute_s
+        self.link_s += self.timing.link_s
+        return rows
 
     def digests(self, slot: int) -> list[bytes]:
+        self._check_linked()
         assert not self._unanswered
-        with _naming(self.address), self._ending_on_error():
-            self._check_open()
-            self._connection.send([messages.encode_inspect(slot)])
-            return messages.decode_digests(_reply(self._connection, self._timeouts.batch_s))
-
-    def close(self) -> None:
-        """Free the worker for another main process. Also ends a wait in another thread."""
-        self._end("the link is closed.")
-
-    @contextmanager
-    def _ending_on_error(self) -> Iterator[None]:
-        """For reading a reply: what an error left of it would be taken for the next one."""
+        self._connection.send([messages.encode_inspect(slot)])
         try:
-            yield
+            return messages.decode_digests(messages.parse(pb.Reply, self._connection.receive(self._link.batch_s)))
         except BaseException as error:
-            self._end(str(error) if isinstance(error, StrataError) else "the link was closed by an interruption.")
-            raise
+            raise self._lose(error) from None
 
-    def _end(self, reason: str) -> None:
-        self._failure = self._failure or reason
+    def relink(self, timeout_s: float) -> bool:
+        """Link anew, with every slot empty and no batch unanswered. True if the worker has kept its checkpoints.
+
+        Raises StageLost if no worker is ready in time, which the last attempt may overrun. No other thread may be
+        sending or receiving.
+        """
+        deadline = time.monotonic() + timeout_s
+        self.drop("the link is being made anew.")
+        while not self._closed.is_set():
+            try:
+                return self._attempt(deadline)
+            except StrataError as error:
+                # The log and /health should name the worker that was lost, and not a standby that could not help.
+                if self._sites.name == self.name:
+                    self._failure = str(error)
+                else:
+                    log.debug("%s: %s", self._sites.name, error)
+                if not self._closed.is_set():
+                    self._sites.failed(isinstance(error, StillBusy))
+            if time.monotonic() >= deadline:
+                break
+            self._closed.wait(_RETRY_S)
+        raise StageLost(self.lost)
+
+    def drop(self, reason: str) -> None:
+        """End the link, and any wait on it in another thread. It can be made anew."""
+        self._failure = self._failure or self._connection.lost or reason
         self._connection.close()
 
-    def _check_open(self) -> None:
+    def close(self) -> None:
+        """Free the worker for another main process, for good. Also ends a wait in another thread."""
+        self._closed.set()
+        self.drop(_CLOSED)
+
+    def await_link(self, deadline: float = float("inf")) -> bool:
+        """Finish the handshake that was begun. True if the worker has kept its checkpoints."""
+        self._answer = await_hello(self._connection, self._hello, self._link, deadline)
+        has_kept = self._answer.state_id == self._hello.state_id
+        self.info, self._hello = self._answer.stage, replace(self._hello, state_id=self._answer.state_id)
+        self.name, self.address = self._sites.name, self._connection.address
+        self._unanswered.clear()
+        self._failure = None
+        return has_kept
+
+    def _dial(self, address: Address) -> None:
+        self._connection = Connection(address, self._link)
+        if self._closed.is_set():
+            self._connection.close()
+        self._connection.send([messages.encode_hello(pb.Request, self._hello)])
+
+    def _attempt(self, deadline: float) -> bool:
+        self._dial(self._sites.address())
+        try:
+            # A worker that is loading must not keep a standby from its turn.
+            return self.await_link(min(deadline, time.monotonic() + self._link.connect_s))
+        except BaseException:
+            self._connection.close()
+            raise
+
+    def _lose(self, error: BaseException) -> BaseException:
+        """For an error while reading a reply: what it left of that would be taken for the next one."""
+        is_ours = isinstance(error, StrataError)
+        self._failure = self._failure or (str(error) if is_ours else "the link was closed by an interruption.")
+        self._connection.close()
+        return StageLost(self.lost) if is_ours else error
+
+    def _check_linked(self) -> None:
         if self._failure:
-            raise StrataError(self._failure)
+            raise StageLost(self.lost)
+
+
+def link_stages(
+    places: Sequence[tuple[Sites, tuple[int, int]]],
+    wanted: StageInfo,
+    link: LinkOptions,
+    fingerprint: Fingerprint | None,
+) -> list[RemoteStage]:
+    """A stage for each range. The workers load at the same time, and on an error none stays held."""
+    with ExitStack() as on_error:
+        stages = []
+        for sites, (begin, end) in places:
+            digest = fingerprint(begin, end) if fingerprint else wanted.model_fingerprint
+            stages.append(RemoteStage(sites, replace(wanted, begin=begin, end=end, model_fingerprint=digest), link))
+            on_error.callback(stages[-1].close)
+        for stage in stages:
+            with naming(stage.name):
+                stage.await_link()
+        on_error.pop_all()
+    return stages
 
 
 def connect_stages(
     addresses: Sequence[str],
     wanted: StageInfo,
-    layer_split: Sequence[int] | None = None,
-    timeouts: Timeouts = Timeouts(),
+    layer_split: Sequence[int] = (),
+    link: LinkOptions | None = None,
+    fingerprint: Fingerprint | None = None,
 ) -> list[RemoteStage]:
     """Link to each worker, and check that together they run `wanted`'s model within its limits.
 
-    The layers before the first stage's `info.begin` are left to the caller. On an error no worker stays held.
+    `fingerprint` gives that of a range of layers; without it, every range must have `wanted`'s. The layers before the
+    first stage's `info.begin` are left to the caller.
     """
-    workers = [parse_address(address) for address in addresses]
+    link = link or LinkOptions()
+    everyone = parse_addresses([*addresses, *link.standbys])
+    workers, standbys = everyone[: len(addresses)], everyone[len(addresses) :]
     if not workers:
         return []
-    for address in workers:
-        if workers.count(address) > 1:
-            raise StrataError(f"--remote-stage lists {address} twice. List each worker once.")
-    ranges = split_ranges(layer_split, len(workers), wanted.num_layers) if layer_split else None
-    with ExitStack() as on_error:
+
+    def attempt() -> list[RemoteStage]:
         # Hear from all before waiting for any, so that one which is loading does not hide one which is absent.
-        first_replies = []
-        for address in workers:
-            connection = Connection(address, timeouts.silence_s)
-            on_error.callback(connection.close)
-            connection.send([messages.encode_hello(pb.Request, wanted)])
-            with _naming(address):
-                first_replies.append((connection, _reply(connection, timeouts.connect_s)))
-        stages = [
-            RemoteStage(connection, _await_hello(connection, reply, wanted), timeouts)
-            for connection, reply in first_replies
-        ]
-        check_chain([(stage.address, stage.info) for stage in stages], ranges)
-        on_error.pop_all()
-    return stages
+        held = [(address, started_range(address, wanted.num_layers, link)) for address in workers]
+        ranges = chain_ranges(held, layer_split, wanted.num_layers)
+        places = [(_Rota([address, *standbys]), layers) for address, layers in zip(workers, ranges, strict=True)]
+        return link_stages(places, wanted, link, fingerprint)
 
-
-def _await_hello(connection: Connection, reply: pb.Reply, wanted: StageInfo) -> StageInfo:
-    with _naming(connection.address):
-        while reply.HasField("wait"):
-            if reply.wait.reason:
-                log.info("waiting for worker %s: %s", connection.address, printable(reply.wait.reason))
-            reply = _reply(connection, math.inf)
-        info = messages.decode_hello(reply)
-        check_worker(info, wanted)
-    return info
-
-
-def _reply(connection: Connection, timeout_s: float) -> pb.Reply:
-    reply = messages.parse(pb.Reply, connection.receive(timeout_s))
-    if reply.HasField("refusal"):
-        raise StrataError(printable(reply.refusal.reason))
-    return reply
-
-
-@contextmanager
-def _naming(address: Address) -> Iterator[None]:
-    try:
-        yield
-    except StrataError as error:
-        raise StrataError(f"worker {address}: {error}") from None
+    return patiently(attempt, link)

@@ -1,111 +1,111 @@
-"""The life of a worker: claim the port, load the stage, and serve until told to stop."""
+"""The life of a worker: claim the port, load the stage, serve until told to stop, and drain."""
 
-import errno
-import ipaddress
 import logging
 import os
 import signal
-import socket
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
 
-import grpc
-
-from strata.errors import StrataError
-from strata.link.address import Address
-from strata.link.batch import Stage
-from strata.link.transport import METHOD_NAME, SERVICE_NAME, SILENCE_S, server_options
+from strata.link.address import DEFAULT_PORT, Address
+from strata.link.options import LinkOptions
+from strata.link.transport import LINK_METHOD, WATCH_METHOD
+from strata.worker import health
+from strata.worker.listener import Listener, bindable_hosts, check_exposure
+from strata.worker.resident import Resident, StageSource
 from strata.worker.service import Service
+from strata.worker.tenancy import Tenancy
+from strata.worker.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
 
-# One stream is served. The other threads are there to refuse.
-_NUM_THREADS = 8
-# Time for main processes that waited through a failed load to hear why.
+# A signal that lands on another thread is handled only when the main one next wakes.
+_POLL_S = 0.25
+# A main process that sends nothing for this long is between answers.
+_LULL_S = 1.0
+# Time for main processes to hear why the worker stops.
 _FAREWELL_S = 1.0
 
 
-def serve(
-    load_stage: Callable[[], Stage],
-    host: str,
-    port: int,
-    on_ready: Callable[[str], None],
-    silence_s: float | None = SILENCE_S,
-) -> None:
-    """Serve a stage until SIGTERM or SIGINT. Call it from the main thread.
+@dataclass(frozen=True)
+class DaemonOptions:
+    """Port 0 is any free one. `health_port` serves the health service alone, and never with TLS."""
 
-    The port is claimed before `load_stage` is called; 0 picks a free one. `on_ready` gets HOST:PORT once the stage is
-    loaded. The stage is run from other threads, one at a time. A main process that answers no ping for `silence_s`
-    loses the worker; None lets it stay suspended.
+    host: str = "127.0.0.1"
+    port: int = DEFAULT_PORT
+    health_port: int | None = None
+    is_insecure: bool = False
+    drain_s: float = 20.0
+
+
+class _Terminated(KeyboardInterrupt):
+    """SIGTERM."""
+
+
+def serve(source: StageSource, options: DaemonOptions, link: LinkOptions, on_ready: Callable[[str], None]) -> None:
+    """Serve until SIGTERM, which drains, or SIGINT, which does not. Call it from the main thread.
+
+    The port is claimed before anything is loaded. `on_ready` gets HOST:PORT once a main process can be served.
     """
-    service = Service()
-    handler = grpc.method_handlers_generic_handler(
-        SERVICE_NAME, {METHOD_NAME: grpc.stream_stream_rpc_method_handler(service.link)}
-    )
-    server = grpc.server(ThreadPoolExecutor(_NUM_THREADS, "link"), [handler], options=server_options(silence_s))
-    address = _listen(server, Address(host.removeprefix("[").removesuffix("]"), port))
+    silence_s = link.silence_s or 0
+    resident, watchdog = Resident(source), Watchdog(link)
+    tenancy = Tenancy(challenge_s=silence_s / 2 or link.connect_s, fence_s=silence_s)
+    is_ready = False
+    public = dict.fromkeys((health.CHECK_METHOD, health.WATCH_METHOD), partial(health.answer, lambda: is_ready))
+    guarded = {LINK_METHOD: Service(resident, tenancy, watchdog).link, WATCH_METHOD: tenancy.watch}
+
+    address = Address(options.host.removeprefix("[").removesuffix("]"), options.port)
+    check_exposure(address, bindable_hosts(address, "--port"), link, options.is_insecure)
     with _until_signal(), ExitStack() as cleanup:
-        server.start()
-        try:
-            service.stage.set_result(load_stage())
-        except BaseException as error:
-            service.stage.set_exception(StrataError(f"the worker stopped while loading. {error}".strip()))
-            server.stop(_FAREWELL_S).wait()
-            raise
-        cleanup.callback(service.close)
-        cleanup.callback(server.stop, None)
-        on_ready(str(address))
-        while True:
-            # A signal that lands on another thread is handled only when this one next wakes.
-            time.sleep(1)
+        cleanup.callback(_close, resident)
+        listener = Listener(address, link, guarded, public)
+        listener.start()
+        cleanup.callback(listener.stop, _FAREWELL_S)
+        cleanup.callback(tenancy.evict, "the link was lost (the worker is shutting down).")
+        if options.health_port is not None:
+            probed = Address(address.host, options.health_port)
+            bindable_hosts(probed, "--health-port")
+            prober = Listener(probed, LinkOptions(token=""), {}, public)
+            prober.start()
+            cleanup.callback(prober.stop, 0)
+            log.info("health checks on %s", prober.address)
+        resident.open()
+        with suppress(_Terminated):
+            is_ready = True
+            on_ready(str(listener.address))
+            while True:
+                resident.work(_POLL_S)
+        is_ready, listener.is_draining = False, True
+        _drain(watchdog, options.drain_s)
+        raise _Terminated
 
 
-def _listen(server: grpc.Server, address: Address) -> Address:
-    hosts = _probe(address)
-    try:
-        address = Address(address.host, server.add_insecure_port(str(address)))
-    except RuntimeError:
-        raise StrataError(f"cannot listen on {address}. Choose another --host or --port.") from None
-    if not all(ipaddress.ip_address(host).is_loopback for host in hosts):
-        log.warning(
-            "listening on %s with no authentication or encryption: anyone who can reach it can use this worker", address
-        )
-    return address
+def _drain(watchdog: Watchdog, drain_s: float) -> None:
+    """Go on serving the main process until it pauses, so that the answers in progress end without a rebuild."""
+    deadline = time.monotonic() + drain_s
+    if drain_s and watchdog.idle_s < _LULL_S:
+        log.info("draining for at most %g s", drain_s)
+    while watchdog.idle_s < _LULL_S and time.monotonic() < deadline:
+        time.sleep(_POLL_S)
 
 
-def _probe(address: Address) -> list[str]:
-    """The IP addresses behind `address` that can be bound. gRPC would log a failure at length, but not say why."""
-    if not 0 <= address.port <= 65535:
-        raise StrataError(f"--port {address.port} is out of range. Give one from 1 to 65535, or 0 for any free port.")
-    try:
-        candidates = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
-    except (OSError, UnicodeError):
-        raise StrataError(f"--host {address.host!r} is unknown. Give a name or IP address of this machine.") from None
-    hosts = []
-    cause = ""
-    for family, _, _, _, socket_address in candidates:
-        try:
-            socket.create_server(socket_address, family=family).close()
-            hosts.append(str(socket_address[0]))
-        except OSError as error:
-            if error.errno == errno.EADDRINUSE:
-                raise StrataError(
-                    f"port {address.port} on {address.host} is already in use. "
-                    "Stop the program that holds it, or choose another --port."
-                ) from None
-            # A name may also stand for an IPv6 address that this machine lacks.
-            cause = os.strerror(error.errno or 0)
-    if not hosts:
-        raise StrataError(f"cannot listen on {address} ({cause}). Choose another --host or --port.")
-    return hosts
+def _close(resident: Resident) -> None:
+    if not resident.close(_FAREWELL_S):
+        # The interpreter would tear the runtime down under the batch.
+        log.info("stopped in the middle of a batch")
+        os._exit(0)
 
 
 @contextmanager
 def _until_signal() -> Iterator[None]:
     """End the block quietly on SIGTERM or SIGINT. They arrive as an exception, which can cut a long load short."""
-    previous = {number: signal.signal(number, signal.default_int_handler) for number in (signal.SIGTERM, signal.SIGINT)}
+
+    def interrupt(number: int, frame: object) -> None:
+        raise _Terminated if number == signal.SIGTERM else KeyboardInterrupt
+
+    previous = {number: signal.signal(number, interrupt) for number in (signal.SIGTERM, signal.SIGINT)}
     try:
         yield
     except KeyboardInterrupt:

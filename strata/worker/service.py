@@ -1,133 +1,135 @@
-"""The worker's end of the stage link: one stage, lent to one main process at a time."""
+"""The worker's end of a Link call: from the first question to the last batch."""
 
 import logging
 import threading
 import time
-from collections.abc import Generator, Iterator
-from concurrent.futures import Future
-from urllib.parse import unquote
+from concurrent.futures import Future, wait
+from dataclasses import replace
+from functools import partial
+from typing import TypeVar
 
 import grpc
-import numpy as np
 
 from strata.errors import StrataError, printable
 from strata.link import messages
 from strata.link import stage_pb2 as pb
-from strata.link.batch import Batch, Span, Stage, StageInfo
 from strata.link.handshake import check_worker
+from strata.link.messages import Hello
+from strata.link.stream import ServerStream, StreamEnded
+from strata.worker.resident import Resident
+from strata.worker.tenancy import Tenancy, peer_name
+from strata.worker.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
 
-# A stream that says nothing must not keep one of the server's few threads.
-_HELLO_TIMEOUT_S = 10.0
-# A main process's hello can overtake the news that its predecessor has left.
-_HANDOVER_S = 1.0
-_HANDOVER_POLL_S = 0.01
+# A stream that holds nothing and says nothing must not keep a thread.
+_HELLO_TIMEOUT_S = 30.0
+_WAIT_S = 0.5
+_LOADING = "it is loading its layers"
+
+_Result = TypeVar("_Result")
 
 
 class Service:
-    """Answers streams, each in a thread of gRPC's, from the moment the port is open. The stage may come later."""
+    """Answers calls, each in a thread of its own, from the moment the port is open. The stage may come later."""
 
-    def __init__(self) -> None:
-        self.stage: Future[Stage] = Future()
-        self._holder: grpc.ServicerContext | None = None
-        self._holder_name = ""
-        self._holder_lock = threading.Lock()
-        # Neither lock is held across a yield, since gRPC drops the generator of a broken stream without closing it.
-        self._stage_lock = threading.Lock()
+    def __init__(self, resident: Resident, tenancy: Tenancy, watchdog: Watchdog) -> None:
+        self._resident, self._tenancy, self._watchdog = resident, tenancy, watchdog
 
-    def link(self, requests: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
-        """The replies of one stream. Whatever goes wrong ends that stream alone."""
-        peer = printable(unquote(context.peer()).partition(":")[2])
+    def link(self, stream: ServerStream) -> None:
+        """Whatever goes wrong ends that call alone."""
         try:
-            info = yield from self._greet(requests, context, peer)
-            log.info("serving the main process at %s", peer)
-            for data in requests:
-                request = messages.parse(pb.Request, data)
-                if request.HasField("inspect"):
-                    yield self._inspect(messages.decode_inspect(request, info))
-                else:
-                    yield from self._answer(messages.decode_batch(request, requests, info), context)
-        except grpc.RpcError:
-            log.debug("the stream from %s broke", peer)
-        except StrataError as error:
-            if context.is_active():
-                log.warning("refused %s: %s", peer, error)
-                yield messages.encode_refusal(str(error))
-        except Exception as error:
-            log.exception("the stage failed while serving %s", peer)
-            yield messages.encode_refusal(f"the stage failed ({type(error).__name__}: {error}). See the worker's log.")
-
-    def close(self) -> None:
-        """Close the stage once it is idle. Every stream must have been cancelled."""
-        with self._stage_lock:
-            self.stage.result().close()
-
-    def _greet(
-        self, requests: Iterator[bytes], context: grpc.ServicerContext, peer: str
-    ) -> Generator[bytes, None, StageInfo]:
-        wanted = messages.decode_hello(messages.parse(pb.Request, _first_request(requests, context)))
-        if not self.stage.done():
-            yield messages.encode_wait("it is loading its layers")
-        info = self._await_stage(context).info
-        check_worker(info, wanted)
-        self._take_over(context, peer)
-        # Emptying the slots has no deadline either, but is worth a line of the log only behind a batch.
-        yield messages.encode_wait("it is finishing an abandoned batch" if self._stage_lock.locked() else "")
-        spans = tuple(Span(slot, 0, 0, 0, 0, reset=True) for slot in range(info.num_slots))
-        self._run(Batch(spans, np.empty((0, info.input_width), np.float32)), context)
-        yield messages.encode_hello(pb.Reply, info)
-        return info
-
-    def _await_stage(self, context: grpc.ServicerContext) -> Stage:
-        while context.is_active():
             try:
-                return self.stage.result(timeout=1)
-            except TimeoutError:
-                continue
-        raise grpc.RpcError
-
-    def _take_over(self, context: grpc.ServicerContext, peer: str) -> None:
-        deadline = time.monotonic() + _HANDOVER_S
-        while True:
-            with self._holder_lock:
-                if self._holder is None or not self._holder.is_active():
-                    self._holder, self._holder_name = context, peer
-                    context.add_callback(lambda: log.info("the main process at %s has left", peer))
-                    return
-                if time.monotonic() > deadline:
-                    raise StrataError(
-                        f"the worker already serves the main process at {self._holder_name}. "
-                        "Stop that one, or start another worker."
-                    )
-            time.sleep(_HANDOVER_POLL_S)
-
-    def _answer(self, batch: Batch, context: grpc.ServicerContext) -> Iterator[bytes]:
-        start = time.perf_counter()
-        try:
-            rows = self._run(batch, context)
+                self._serve(stream, self._greet(stream, self._answer_questions(stream)))
+            finally:
+                self._tenancy.release(stream)
+        except StreamEnded:
+            raise
         except StrataError as error:
-            # No slot has changed, so the stream can go on.
-            log.warning("refused a batch: %s", error)
-            return iter([messages.encode_refusal(str(error))])
-        return messages.encode_result(rows, time.perf_counter() - start)
+            log.warning("refused %s: %s", peer_name(stream), error)
+            stream.finish(grpc.StatusCode.FAILED_PRECONDITION, printable(str(error)))
+        except Exception as error:
+            log.exception("the stage failed while serving %s", peer_name(stream))
+            reason = f"the stage failed ({type(error).__name__}: {error}). See the worker's log."
+            stream.finish(grpc.StatusCode.ABORTED, printable(reason))
+            self._watchdog.note_failure()
 
-    def _inspect(self, slot: int) -> bytes:
-        with self._stage_lock:
-            return messages.encode_digests(self.stage.result().digests(slot))
+    def _answer_questions(self, stream: ServerStream) -> Hello:
+        """Everything that may come before a Hello, and then that."""
+        while True:
+            request = messages.parse(pb.Request, _receive_soon(stream))
+            if request.HasField("introduce"):
+                stream.send([messages.encode_introduction(self._resident.source.layers)])
+            elif request.HasField("survey"):
+                _await(stream, self._resident.opened, _LOADING)
+                stream.send([messages.encode_offer(_await(stream, self._resident.survey(), ""))])
+            elif request.HasField("echo"):
+                stream.send([messages.encode_echo(pb.Reply, request.echo.num_bytes)])
+            else:
+                return messages.decode_hello(request)
+            stream.flush()
 
-    def _run(self, batch: Batch, context: grpc.ServicerContext) -> np.ndarray:
-        with self._stage_lock:
-            # The slots may belong to the next main process by now.
-            if not context.is_active():
-                raise grpc.RpcError
-            return self.stage.result().run(batch)
+    def _greet(self, stream: ServerStream, hello: Hello) -> Hello:
+        resident, wanted = self._resident, hello.stage
+        _await(stream, resident.opened, _LOADING)
+        is_loaded = resident.suits(wanted)
+        if not is_loaded:
+            check_worker(resident.source.describe(wanted), wanted)
+        # Asking the holder whether it lives may take longer than the main process waits for a first word.
+        stream.send([messages.encode_wait("")])
+        self._tenancy.claim(stream, hello)
+        reason = "it is finishing an abandoned batch" if is_loaded else _LOADING
+        prepared = resident.prepare(wanted, hello.state_id, partial(self._tenancy.check, stream))
+        info, state_id = _await(stream, prepared, reason)
+        log.info("serving the main process at %s", peer_name(stream))
+        answer = replace(hello, stage=info, state_id=state_id)
+        stream.send([messages.encode_hello(pb.Reply, answer)])
+        return answer
+
+    def _serve(self, stream: ServerStream, link: Hello) -> None:
+        check = partial(self._tenancy.check, stream)
+        while True:
+            request = messages.parse(pb.Request, stream.receive())
+            if request.HasField("inspect"):
+                digests = self._resident.digests(messages.decode_inspect(request, link.stage), check)
+                stream.send([messages.encode_digests(digests)])
+                continue
+            batch = messages.decode_batch(request, stream.receive, link)
+            start = time.perf_counter()
+            self._watchdog.begin(len(batch.rows))
+            try:
+                rows, kernel_s = self._resident.run(batch, request.batch.is_timed, check)
+            except StrataError as error:
+                # No slot has changed, so the stream can go on.
+                log.warning("refused a batch: %s", error)
+                replies = iter([messages.encode_refusal(str(error))])
+            else:
+                replies = messages.encode_result(rows, link, time.perf_counter() - start, kernel_s)
+            finally:
+                self._watchdog.end()
+            # One result leaves while the next is computed. More would pile up behind a slow link.
+            stream.flush()
+            stream.send(replies)
+            self._watchdog.note_success(len(batch.rows))
 
 
-def _first_request(requests: Iterator[bytes], context: grpc.ServicerContext) -> bytes:
-    timer = threading.Timer(_HELLO_TIMEOUT_S, context.cancel)
+def _await(stream: ServerStream, future: Future[_Result], reason: str) -> _Result:
+    """Saying so again and again shows when the main process has gone, and lets it count the time."""
+    try:
+        while not wait([future], _WAIT_S).done:
+            stream.send([messages.encode_wait(reason)])
+            stream.flush()
+    except StreamEnded:
+        future.cancel()
+        raise
+    return future.result()
+
+
+def _receive_soon(stream: ServerStream) -> bytes:
+    timer = threading.Timer(_HELLO_TIMEOUT_S, stream.cancel)
+    timer.daemon = True
     timer.start()
     try:
-        return next(requests, b"")
+        return stream.receive()
     finally:
         timer.cancel()

@@ -15,7 +15,6 @@ from strata.device.replay import Plans
 from strata.device.target import Target
 from strata.link.batch import Batch, Span, StageInfo
 from strata.model.architectures import Model
-from strata.model.geometry import fingerprint
 from strata.model.pages import Pages
 from strata.model.projection import plan_widths
 from strata.model.workspace import Workspace
@@ -74,7 +73,7 @@ def describe(model: Model, options: StageOptions, begin: int, end: int, device_n
     return StageInfo(
         model_name=model.name,
         architecture=geometry.architecture,
-        model_fingerprint=fingerprint(model.file, geometry),
+        model_fingerprint=model.fingerprint(begin, end),
         num_layers=geometry.num_layers,
         row_width=geometry.row_width,
         begin=begin,
@@ -87,6 +86,7 @@ def describe(model: Model, options: StageOptions, begin: int, end: int, device_n
         table_width=model.table_width(begin, end),
         num_checkpoints=options.num_checkpoints,
         cache_tokens=options.usable_cache_tokens,
+        prefill=options.prefill,
     )
 
 

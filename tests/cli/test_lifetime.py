@@ -3,25 +3,14 @@
 import os
 import shutil
 import signal
-import time
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
-from tests.command_line import PATIENCE_S, TINY, finish, read_log_until, started, strata
+from tests.command_line import PATIENCE_S, TINY, children, finish, read_log_until, started, strata, wait_for
 
 ENDLESS = "-p", "hello", "--ignore-eos", "--max-context", 100_000
 ENDINGS = [(signal.SIGINT, 128 + signal.SIGINT), (signal.SIGKILL, -signal.SIGKILL)]
-
-
-def children(pid):
-    found = []
-    for path in Path("/proc").glob("[0-9]*/stat"):
-        with suppress(OSError):
-            if int(path.read_text().rpartition(")")[2].split()[1]) == pid:
-                found.append(int(path.parent.name))
-    return found
 
 
 def is_running(pid):
@@ -29,14 +18,6 @@ def is_running(pid):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] not in "ZX"
     except OSError:
         return False
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + PATIENCE_S
-    while not (result := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-    return result
 
 
 def end(process, number, status, others):

@@ -12,13 +12,15 @@ from strata.link import stage_pb2 as pb
 from strata.link.address import parse_address
 from strata.link.batch import Batch, Span
 from strata.link.connection import Connection
+from strata.link.options import LinkOptions
 from strata.main.remote import connect_stages
 from strata.worker.stage import StageOptions, describe
 from tests.command_line import PATIENCE_S, TINY, finish, read_log_until, refusal, run_json, started, worker_daemon
 
 JOB = "-p", "hello", "-n", 8, "--seed", 1, "--ignore-eos"
-WANTED = describe(open_model(TINY), StageOptions(), 0, 4, "main")
-HELLO = messages.encode_hello(pb.Request, WANTED)
+MODEL = open_model(TINY)
+WANTED = describe(MODEL, StageOptions(), 2, 4, "main")
+HELLO = messages.encode_hello(pb.Request, messages.Hello(WANTED))
 
 
 @pytest.fixture(scope="module")
@@ -84,10 +86,10 @@ MALFORMED = {
 def test_a_malformed_message_is_refused_and_the_worker_lives_on(back, reason):
     with connect(back) as stage:
         expected = stage.run(prompt_batch())
-    with closing(Connection(parse_address(back), 20)) as connection:
+    with closing(Connection(parse_address(back), LinkOptions())) as connection:
         connection.send([each if isinstance(each, bytes) else each.SerializeToString() for each in MALFORMED[reason]])
-        replies = iter(lambda: pb.Reply.FromString(connection.receive(PATIENCE_S)), None)
-        assert reason in next(reply for reply in replies if reply.HasField("refusal")).refusal.reason
+        with pytest.raises(StrataError, match=reason):
+            list(iter(lambda: connection.receive(PATIENCE_S), None))
     with connect(back) as stage:
         np.testing.assert_array_equal(stage.run(prompt_batch()), expected)
 

@@ -3,25 +3,31 @@ import signal
 import socket
 from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
 
+import numpy as np
 import pytest
 
-from strata.errors import StrataError
-from strata.link.address import parse_address
+from strata.errors import StageLost, StrataError
+from strata.link.options import LinkOptions
 from strata.main.loopback import LoopbackWorkers
 from strata.main.remote import connect_stages
-from tests.stand_in_stage import MODEL, python_process
+from tests.command_line import PATIENCE_S, children
+from tests.stand_in_stage import MODEL, StandInStage, chunk, python_process
 
 MAIN = """
 import signal, sys, time
+from strata.link.options import LinkOptions
 from strata.main.loopback import LoopbackWorkers
+from tests.stand_in_stage import MODEL
 signal.signal(signal.SIGINT, signal.default_int_handler)
 try:
-    with LoopbackWorkers(sys.argv[1], [(0, 3), (3, 6)], module="tests.stand_in_stage") as workers:
+    with LoopbackWorkers(sys.argv[1], [(0, 3), (3, 6)], [[], []], module="tests.stand_in_stage") as workers:
         if sys.argv[1] == "plain":
-            workers.addresses()
+            workers.connect(MODEL, LinkOptions())
         print("started", flush=True)
-        workers.addresses()
+        if sys.argv[1] != "plain":
+            workers.connect(MODEL, LinkOptions())
         time.sleep(600)
 except KeyboardInterrupt:
     pass
@@ -29,7 +35,7 @@ except KeyboardInterrupt:
 
 
 def start(model, ranges=((0, 3), (3, 6)), arguments=()):
-    return LoopbackWorkers(model, ranges, arguments, module="tests.stand_in_stage")
+    return LoopbackWorkers(model, ranges, [arguments] * len(ranges), module="tests.stand_in_stage")
 
 
 def test_workers_get_their_ranges_and_arguments_and_stop_quietly(tmp_path, monkeypatch, capfd):
@@ -37,11 +43,10 @@ def test_workers_get_their_ranges_and_arguments_and_stop_quietly(tmp_path, monke
     (tmp_path / "strata" / "__init__.py").write_text("raise ImportError('the wrong strata')")
     monkeypatch.chdir(tmp_path)
     with start("-model.gguf", arguments=["--width", "5"]) as workers:
-        addresses = workers.addresses()
-        first, second = connect_stages(addresses, replace(MODEL, row_width=5))
+        first, second = workers.connect(replace(MODEL, row_width=5), LinkOptions())
         with closing(first), closing(second):
             assert (first.info.end, second.info.begin) == (3, 3)
-    for address in map(parse_address, addresses):
+    for address in (first.address, second.address):
         with pytest.raises(ConnectionRefusedError):
             socket.create_connection((address.host, address.port))
     assert capfd.readouterr() == ("", "")
@@ -50,7 +55,7 @@ def test_workers_get_their_ranges_and_arguments_and_stop_quietly(tmp_path, monke
 @pytest.mark.parametrize(("model", "reason"), [("broken", "^broken is not a model.$"), ("fatal", "status 7")])
 def test_failing_workers_yield_one_error_and_print_nothing(model, reason, capfd):
     with start(model) as workers, pytest.raises(StrataError, match=reason):
-        workers.addresses()
+        workers.connect(MODEL, LinkOptions())
     assert capfd.readouterr() == ("", "")
 
 
@@ -62,6 +67,25 @@ def test_workers_end_silently_with_the_main_process(model, number):
         os.killpg(main.pid, number)
         # The workers share this stderr, so it ends only when they all have.
         assert main.communicate(timeout=60) == ("", "")
+
+
+def worker_ids():
+    commands = {pid: Path(f"/proc/{pid}/cmdline").read_bytes() for pid in children(os.getpid())}
+    return [pid for pid, command in commands.items() if b"--owned" in command]
+
+
+def test_a_worker_is_private_and_is_restarted_when_it_dies_or_freezes(monkeypatch):
+    monkeypatch.setenv("STRATA_STAGE_TOKEN", "the user's own")
+    with start("plain", [(0, 6)]) as workers, closing(workers.connect(MODEL, LinkOptions(silence_s=3))[0]) as stage:
+        with pytest.raises(StrataError, match="the shared secret is wrong"):
+            connect_stages([str(stage.address)], MODEL)
+        for number in (signal.SIGKILL, signal.SIGSTOP):
+            (worker,) = worker_ids()
+            os.kill(worker, number)
+            with pytest.raises(StageLost, match=r"the loopback worker for layers \[0, 6\)"):
+                stage.run(chunk(0, 3))
+            assert not stage.relink(PATIENCE_S) and worker not in worker_ids()
+            np.testing.assert_array_equal(stage.run(chunk(0, 3)), StandInStage().run(chunk(0, 3)))
 
 
 def test_the_module_imports_nothing_slow():

@@ -7,7 +7,6 @@ import pytest
 
 from strata.errors import StrataError
 from strata.link.batch import Span
-from strata.main.loopback import LoopbackWorkers
 from strata.main.pipeline import Pipeline
 from strata.main.remote import connect_stages
 from tests.stand_in_stage import MODEL, StandInStage, batch_of, chunk, hanging, running_worker
@@ -15,8 +14,8 @@ from tests.stand_in_stage import MODEL, StandInStage, batch_of, chunk, hanging, 
 
 @pytest.fixture(scope="module")
 def addresses():
-    with LoopbackWorkers("plain", [(1, 3), (3, 6)], module="tests.stand_in_stage") as workers:
-        yield workers.addresses()
+    with running_worker("--stage-begin", 1, "--stage-end", 3) as front, running_worker("--stage-begin", 3) as back:
+        yield [front.address, back.address]
 
 
 @pytest.fixture(params=["whole", "split", "workers"])

@@ -9,9 +9,10 @@ import grpc
 import numpy as np
 import pytest
 
-from strata.errors import StrataError
+from strata.errors import StageLost, StrataError
 from strata.link.batch import Batch, Span
-from strata.main.remote import Timeouts, connect_stages
+from strata.link.options import LinkOptions
+from strata.main.remote import connect_stages
 from tests.stand_in_stage import (
     MODEL,
     StandInStage,
@@ -31,8 +32,8 @@ def worker():
         yield process
 
 
-def connect(address, wanted=MODEL, **timeouts):
-    return closing(connect_stages([address], wanted, timeouts=Timeouts(**timeouts))[0])
+def connect(address, wanted=MODEL, **options):
+    return closing(connect_stages([address], wanted, link=LinkOptions(**options))[0])
 
 
 def test_a_worker_equals_the_same_stage_in_this_process(worker):
@@ -48,7 +49,11 @@ def test_a_worker_equals_the_same_stage_in_this_process(worker):
         assert stage.info == local.info
         for batch in batches:
             np.testing.assert_array_equal(stage.run(batch), local.run(batch), strict=True)
-        assert stage.compute_s > 0
+        assert stage.compute_s > stage.timing.compute_s > 0 and stage.link_s > stage.timing.link_s > 0
+        assert not stage.timing.kernels
+        stage.send(chunk(0, 1), timed=True)
+        np.testing.assert_array_equal(stage.receive(), local.run(chunk(0, 1)))
+        assert stage.timing.kernels == {"stand_in.mix": 0.25}
 
 
 def test_a_chunk_far_past_the_message_limit_crosses_both_ways():
@@ -130,7 +135,7 @@ def test_a_worker_that_is_lost_in_a_batch(fault, capfd):
         assert worker.stdout.readline() == "hanging\n"
         fault(worker)
         for call in (stage.receive, lambda: stage.run(chunk(0, 1))):
-            with pytest.raises(StrataError, match=f"{worker.address}: the link was lost") as error:
+            with pytest.raises(StageLost, match=f"{worker.address}: the link was lost") as error:
                 call()
             assert "no answer in" not in str(error.value)
     assert capfd.readouterr().err == ""
@@ -140,7 +145,7 @@ def test_a_worker_whose_device_hangs():
     with (
         running_worker() as worker,
         connect(worker.address, batch_s=0.1, batch_s_per_row=0) as stage,
-        pytest.raises(StrataError, match=f"{worker.address}: the link was lost .no answer"),
+        pytest.raises(StageLost, match=f"{worker.address}: the link was lost .no answer"),
     ):
         stage.run(hanging(600))
 

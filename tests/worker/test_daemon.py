@@ -1,6 +1,5 @@
 import logging
 import signal
-import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
@@ -11,24 +10,25 @@ import pytest
 from strata.errors import StrataError
 from strata.link import messages
 from strata.link import stage_pb2 as pb
-from strata.link.address import Address, parse_address
+from strata.link.address import parse_address
 from strata.link.connection import Connection
+from strata.link.messages import Hello
+from strata.link.options import LinkOptions
 from strata.main.remote import connect_stages
-from strata.worker import daemon
+from strata.worker.daemon import DaemonOptions, serve
 from tests.stand_in_stage import (
     CRASH,
     MODEL,
+    StandInSource,
     StandInStage,
     chunk,
     free_port,
     hanging,
-    python_process,
     running_worker,
-    suspend,
     worker_process,
 )
 
-HELLO = messages.encode_hello(pb.Request, MODEL)
+HELLO = messages.encode_hello(pb.Request, Hello(MODEL))
 
 
 @pytest.fixture(scope="module")
@@ -54,9 +54,11 @@ MALFORMED = {
     "not a Request": [b"\xff\xff\xff"],
     "expected a hello, but got an empty": [b""],
     "expected a hello, but got a batch": [request()],
-    "version 1 and the main process version 2": [pb.Request(hello=pb.Hello(protocol_version=2)).SerializeToString()],
-    "must describe a stage": [pb.Request(hello=pb.Hello(protocol_version=1)).SerializeToString()],
-    "--kv f32": [messages.encode_hello(pb.Request, replace(MODEL, kv_type="f32"))],
+    "version 2 and the main process version 3": [pb.Request(hello=pb.Hello(protocol_version=3)).SerializeToString()],
+    "must describe a stage": [pb.Request(hello=pb.Hello(protocol_version=2)).SerializeToString()],
+    "--kv f32": [messages.encode_hello(pb.Request, Hello(replace(MODEL, kv_type="f32")))],
+    "cannot cross as 'int3'": [messages.encode_hello(pb.Request, Hello(MODEL, row_type="int3"))],
+    "an echo of 4294967295 bytes": [messages.encode_echo(pb.Request, 0, 2**32 - 1)],
     "4 bytes is not a Request": [HELLO, b"\x12\x7f\x00\x00"],
     "expected a batch, but got a hello": [HELLO, HELLO],
     "expected a batch, but got an empty": [HELLO, b""],
@@ -73,15 +75,15 @@ MALFORMED = {
 
 @pytest.mark.parametrize("reason", MALFORMED)
 def test_a_malformed_message_is_refused_and_the_worker_lives_on(worker, reason):
-    with closing(Connection(parse_address(worker.address), 20)) as connection:
+    with closing(Connection(parse_address(worker.address), LinkOptions())) as connection:
         connection.send(MALFORMED[reason])
-        replies = iter(lambda: pb.Reply.FromString(connection.receive(30)), None)
-        assert reason in next(reply for reply in replies if reply.HasField("refusal")).refusal.reason
+        with pytest.raises(StrataError, match=reason):
+            list(iter(lambda: connection.receive(60), None))
         assert_serves(worker.address)
 
 
 def test_an_oversized_message_ends_only_its_stream(worker):
-    with closing(Connection(parse_address(worker.address), 20)) as connection:
+    with closing(Connection(parse_address(worker.address), LinkOptions())) as connection:
         connection.send([bytes(5 << 20)])
         with pytest.raises(StrataError, match="larger than max"):
             connection.receive(30)
@@ -117,22 +119,6 @@ def test_the_next_main_process_waits_out_an_abandoned_batch(worker):
     assert_serves(worker.address)
 
 
-def test_a_vanished_main_process_frees_the_worker():
-    hold = (
-        "import sys; from strata.main.remote import connect_stages; from tests.stand_in_stage import MODEL;"
-        "stages = connect_stages(sys.argv[1:], MODEL); print(flush=True); input()"
-    )
-    with running_worker("--silence", 1) as worker, python_process("-c", hold, worker.address) as main:
-        assert main.stdout.readline() == "\n"
-        suspend(main)
-        for _ in range(30):
-            try:
-                return assert_serves(worker.address)
-            except StrataError as error:
-                assert "already serves" in str(error)
-        pytest.fail("the worker was never freed")
-
-
 @pytest.mark.parametrize("model", ["gated", "gated-broken"])
 def test_a_main_process_waits_for_the_load(model, caplog):
     port = free_port()
@@ -161,18 +147,7 @@ def test_a_taken_port_fails_before_the_load_with_one_message(worker):
 @pytest.mark.parametrize(("host", "port", "reason"), [("127.0.0.1", 65536, "--port 65536"), ("a..b", 0, "--host")])
 def test_a_bad_place_to_listen_is_named(host, port, reason):
     with pytest.raises(StrataError, match=reason):
-        daemon.serve(StandInStage, host, port, print)
-
-
-@pytest.mark.parametrize(("host", "warned"), [("127.0.0.1", False), ("::1", False), ("0.0.0.0", True)])
-def test_listening_beyond_loopback_is_warned_of(host, warned, caplog, monkeypatch):
-    class Unbound:
-        def add_insecure_port(self, address):
-            return 1
-
-    monkeypatch.setattr(socket, "create_server", lambda *arguments, **options: socket.socket())
-    daemon._listen(Unbound(), Address(host, 0))
-    assert ("no authentication" in caplog.text) == warned
+        serve(StandInSource(), DaemonOptions(host, port), LinkOptions(), print)
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])

@@ -1,0 +1,19 @@
+"""What a worker tells a main process that is choosing the split."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Offer:
+    """`machine` is equal for workers on one machine, and `free_bytes` is what a stage may use on `device`.
+
+    `layers` are those that the worker was started for, or None if it takes any. `options` are the fields of
+    `StageOptions` that it would not take from the main process.
+    """
+
+    device: str
+    machine: str
+    free_bytes: int
+    layers: tuple[int, int] | None
+    speed: dict[str, float]
+    options: dict[str, int | str]

@@ -1,0 +1,37 @@
+"""How the two ends of the stage link know each other, and how long they wait."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+TOKEN_VARIABLE = "STRATA_STAGE_TOKEN"
+ROW_TYPES = ("f32", "bf16")
+
+
+def _token() -> str:
+    # A secret that came from a file often brings the end of its line along.
+    return os.environ.get(TOKEN_VARIABLE, "").strip()
+
+
+@dataclass(frozen=True)
+class LinkOptions:
+    """`tls_folder` holds ca.crt, tls.crt and tls.key, or those of them that this end needs.
+
+    A peer that answers no ping for `silence_s` is gone. gRPC's own threads answer, so a busy peer is not. With None,
+    it may stay suspended for any time. With `wait_for_workers`, a worker that cannot be reached at the start is waited
+    for. `standbys` are workers to turn to when one is lost.
+    """
+
+    token: str = field(default_factory=_token, repr=False)
+    tls_folder: Path | None = None
+    silence_s: float | None = 20.0
+    standbys: tuple[str, ...] = ()
+    row_type: str = "f32"
+    wait_for_workers: bool = False
+    connect_s: float = 5.0
+    batch_s: float = 60.0
+    batch_s_per_row: float = 1.0
+
+    def batch_limit_s(self, num_rows: int) -> float:
+        """After this long a device is taken to hang. A slow chunk must never reach it."""
+        return self.batch_s + self.batch_s_per_row * num_rows

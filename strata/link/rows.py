@@ -1,0 +1,58 @@
+"""Rows as the bytes of messages.
+
+Rows cross in pieces. A batch of any size then stays under gRPC's message limit, protobuf's copies stay in the
+processor's cache, and the receiver fills one array that is its own.
+"""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from strata.errors import StrataError
+
+PIECE_BYTES = 1 << 20
+
+_WIRE_TYPES = {"f32": np.dtype("<f4"), "bf16": np.dtype("<u2")}
+
+
+def pieces(rows: np.ndarray, row_type: str) -> Iterator[bytes]:
+    """At least one piece, and each made only when it is taken."""
+    values = np.ascontiguousarray(rows, "<f4").reshape(-1)
+    step = PIECE_BYTES // _WIRE_TYPES[row_type].itemsize
+    for start in range(0, values.size or 1, step):
+        piece = values[start : start + step]
+        yield (_to_bf16(piece) if row_type == "bf16" else piece).tobytes()
+
+
+def join(piece: bytes, next_piece: Callable[[], bytes], num_rows: int, row_width: int, row_type: str) -> np.ndarray:
+    """The float32 rows that begin with `piece`."""
+    wire_type = _WIRE_TYPES[row_type]
+    try:
+        rows = np.empty((num_rows, row_width), np.float32)
+    except MemoryError:
+        raise StrataError(f"{num_rows} rows of {row_width} floats do not fit in memory. Lower --prefill.") from None
+    values = rows.reshape(-1)
+    num_bytes, num_received = values.size * wire_type.itemsize, 0
+    while True:
+        start, num_received = num_received // wire_type.itemsize, num_received + len(piece)
+        # Waiting for the rest after a short piece would leave a sender that miscounted waiting too.
+        if num_received > num_bytes or (num_received < num_bytes and len(piece) != PIECE_BYTES):
+            raise StrataError(f"{num_rows} rows of {row_width} floats take {num_bytes} bytes, but {num_received} came.")
+        received = np.frombuffer(piece, wire_type)
+        values[start : start + received.size] = _from_bf16(received) if row_type == "bf16" else received
+        if num_received == num_bytes:
+            return rows
+        piece = next_piece()
+
+
+def _to_bf16(values: np.ndarray) -> np.ndarray:
+    """Rounded to the nearest, and to the even one on a tie."""
+    bits = values.view("<u4")
+    halves = ((bits + ((bits >> 16) & 1) + np.uint32(0x7FFF)) >> 16).astype("<u2")
+    # Rounding could carry a NaN over to zero or infinity, and hide a fault.
+    halves[np.isnan(values)] = 0x7FC0
+    return halves
+
+
+def _from_bf16(halves: np.ndarray) -> np.ndarray:
+    return (halves.astype(np.uint32) << 16).view(np.float32)

@@ -1,0 +1,94 @@
+"""The main process's side of a conversation with a worker, up to the handshake."""
+
+import logging
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from typing import TypeVar
+
+from strata.errors import StageLost, StrataError, printable
+from strata.link import messages
+from strata.link import stage_pb2 as pb
+from strata.link.address import Address, parse_address
+from strata.link.connection import Connection
+from strata.link.handshake import Range, check_worker
+from strata.link.messages import Hello
+from strata.link.options import LinkOptions
+
+log = logging.getLogger(__name__)
+
+_RETRY_S = 1.0
+
+_Result = TypeVar("_Result")
+
+
+class StillBusy(StageLost):
+    """The worker is there, but was not ready in time."""
+
+
+def parse_addresses(texts: Sequence[str]) -> list[Address]:
+    addresses = [parse_address(text) for text in texts]
+    for address in addresses:
+        if addresses.count(address) > 1:
+            raise StrataError(f"--remote-stage and --standby list {address} twice. List each worker once.")
+    return addresses
+
+
+def await_reply(connection: Connection, link: LinkOptions, deadline: float = math.inf) -> pb.Reply:
+    """The answer to a connection's first request. The worker must speak soon, but may then ask for any time."""
+    reply = messages.parse(pb.Reply, connection.receive(link.connect_s))
+    told = ""
+    while reply.HasField("wait"):
+        reason = printable(reply.wait.reason)
+        if reason and time.monotonic() > deadline:
+            raise StillBusy(f"{reason}.")
+        if reason and reason != told and deadline == math.inf:
+            log.info("waiting for worker %s: %s", connection.address, told := reason)
+        reply = messages.parse(pb.Reply, connection.receive(math.inf))
+    return reply
+
+
+def await_hello(connection: Connection, sent: Hello, link: LinkOptions, deadline: float = math.inf) -> Hello:
+    answer = messages.decode_hello(await_reply(connection, link, deadline))
+    check_worker(answer.stage, sent.stage)
+    return answer
+
+
+def ask(address: Address, request: pb.Request, link: LinkOptions, decode: Callable[[pb.Reply], _Result]) -> _Result:
+    """Put one question that holds nothing."""
+
+    def attempt() -> _Result:
+        with closing(Connection(address, link)) as connection, naming(f"worker {address}"):
+            connection.send([request.SerializeToString()])
+            return decode(await_reply(connection, link))
+
+    return patiently(attempt, link)
+
+
+def started_range(address: Address, num_layers: int, link: LinkOptions) -> Range | None:
+    """The layers that a worker was started for, or None if it takes any. It answers even while it loads."""
+    request = pb.Request(introduce=pb.Introduce())
+    return ask(address, request, link, lambda reply: messages.decode_introduction(reply, num_layers))
+
+
+def patiently(attempt: Callable[[], _Result], link: LinkOptions) -> _Result:
+    """If the options say so, try again for as long as a worker cannot be reached. A refusal is final."""
+    told = ""
+    while True:
+        try:
+            return attempt()
+        except StageLost as error:
+            if not link.wait_for_workers:
+                raise
+            if str(error) != told:
+                log.info("waiting for %s", told := str(error))
+        time.sleep(_RETRY_S)
+
+
+@contextmanager
+def naming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except StrataError as error:
+        raise type(error)(f"{name}: {error}") from None

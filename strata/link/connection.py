@@ -12,20 +12,12 @@ from strata.link.address import Address
 from strata.link.credentials import channel_credentials, token_bytes
 from strata.link.options import LinkOptions
 from strata.link.stream import Channel, StreamEnded
+from strata.link.tls_faults import tls_fault
 from strata.link.transport import LINK_KEY, LINK_METHOD, TOKEN_KEY, WATCH_METHOD, channel_options
 
 _TICK_S = 0.25
 _CLOSE_S = 1.0
 _REFUSALS = grpc.StatusCode.FAILED_PRECONDITION, grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.RESOURCE_EXHAUSTED
-
-# gRPC reports a failed TLS handshake as it does an absent server, so only its words tell them apart.
-_TLS_FAULTS = {
-    "CERTIFICATE_VERIFY_FAILED": "its certificate is not trusted. It must be in date, and signed by the ca.crt in this "
-    "machine's --tls folder. Give both ends folders from one `strata certs`.",
-    "Hostname Verification": "its certificate is for another name. Use the name that `strata certs` was given, or run "
-    "that again with this one.",
-    "WRONG_VERSION_NUMBER": "it does not speak TLS. Give it --tls too.",
-}
 
 
 class Connection:
@@ -38,7 +30,7 @@ class Connection:
     def __init__(self, address: Address, options: LinkOptions) -> None:
         self.address = address
         self.lost: str | None = None
-        self._has_tls = options.tls_folder is not None
+        self._tls_folder = options.tls_folder
         metadata = {TOKEN_KEY: token_bytes(options.token), LINK_KEY: secrets.token_hex(8)}
         # The scheme keeps a host called "unix" from being read as one.
         target, credentials = f"dns:///{address}", channel_credentials(options.tls_folder)
@@ -63,6 +55,8 @@ class Connection:
         try:
             message = self._link.receive()
         except StreamEnded as ending:
+            if not self._has_answered and (fault := tls_fault(ending.details, self.address, self._tls_folder)):
+                raise StrataError(fault) from None
             raise self._explain(ending, timeout_s) from None
         finally:
             self._deadline_s = math.inf
@@ -105,9 +99,6 @@ class Connection:
             return StrataError("another gRPC service listens there. Check the port.")
         if ending.code == grpc.StatusCode.ABORTED:
             return StageLost(printable(ending.details))
-        for words, explanation in _TLS_FAULTS.items():
-            if words in ending.details:
-                return StrataError(explanation)
         # gRPC puts the root cause last, after the layers that it passed through.
         cause = printable(ending.details.rpartition(": ")[2] or ending.code.name)
         if self._timed_out:

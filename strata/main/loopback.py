@@ -150,7 +150,8 @@ class _Worker:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             # Ctrl-C is for the main process alone. A worker that got it while importing would print a traceback.
-            start_new_session=True,
+            # Linux schedules a new session apart, out of reach of `nice` and of other threads' yielding.
+            process_group=0,
         )
         self._reader = threading.Thread(target=self._read_reports, name="loopback reports", daemon=True)
         self._reader.start()

@@ -5,21 +5,25 @@ import logging
 import secrets
 import signal
 import sys
-import threading
-import time
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
+from typing import Any
 
+from strata.cli.engine import open_engine
 from strata.cli.inputs import read_prompt_ids
-from strata.cli.options import open_model, placement
+from strata.cli.options import open_model
 from strata.errors import StrataError
 from strata.main.chat import ChatTemplate
-from strata.main.engine import Engine, check_tokens
+from strata.main.engine import Engine
+from strata.main.generation import Generation
+from strata.main.inputs import check_tokens
+from strata.main.request import Reading, Request, Token
 from strata.main.sampler import SamplingOptions
 from strata.main.tokenizer import Tokenizer
 from strata.model.architectures import Model
+from strata.progress import progress_bar
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +40,10 @@ class _Answer:
     prompt_tokens: int
     prompt_tok_s: float
     decode_tok_s: float
+    windows: int
+    drafted: int
+    accepted: int
+    state_hash: str | None
 
 
 class _Answerer:
@@ -56,22 +64,30 @@ class _Answerer:
             self.tokenizer = None
         self._stop_ids = self.tokenizer.stop_ids if self.tokenizer and not arguments.ignore_eos else frozenset()
 
-    def answer(self, engine: Engine, prompt: list[int], is_cut_short: Callable[[], bool] = lambda: False) -> _Answer:
+    def request(self, prompt: list[int], **options: Any) -> Request:
+        return Request(prompt, self._max_tokens, self._sampling, self._stop_ids, **options)
+
+    def follow(self, generation: Generation, max_context: int) -> _Answer:
         stream = self.tokenizer.stream() if self.tokenizer else None
-        tokens, pieces, times = [], [], [time.perf_counter()]
-        for token in engine.generate(prompt, self._max_tokens, self._sampling, self._stop_ids):
-            times.append(time.perf_counter())
-            tokens.append(token)
-            if token not in self._stop_ids:
-                pieces.append(self._show(stream.push(token) if stream else f"{token} "))
-            if is_cut_short():
-                break
+        tokens, pieces = [], []
+        with generation, progress_bar("read", len(generation.request.prompt), "token") as bar:
+            for event in generation:
+                if isinstance(event, Reading):
+                    bar.update(event.num_read - bar.n)
+                elif isinstance(event, Token):
+                    bar.close()
+                    tokens.append(event.id)
+                    if event.id not in self._stop_ids:
+                        pieces.append(self._show(stream.push(event.id) if stream else f"{event.id} "))
+                else:
+                    end = event
         pieces.append(self._show(stream.flush() if stream else ""))
         self._show("\n")
-        if len(prompt) + len(tokens) == engine.max_context and tokens[-1] not in self._stop_ids:
-            log.warning("the answer filled the context of %d tokens; --max-context raises it", engine.max_context)
-        decode_tok_s = (len(tokens) - 1) / (times[-1] - times[1]) if len(tokens) > 1 else 0.0
-        return _Answer(tokens, "".join(pieces), len(prompt), len(prompt) / (times[1] - times[0]), decode_tok_s)
+        if end.reason == "length" and end.num_prompt + len(tokens) == max_context:
+            log.warning("the answer filled the context of %d tokens; --max-context raises it", max_context)
+        speeds = end.num_prompt / end.prompt_s, (len(tokens) - 1) / end.decode_s if end.decode_s else 0.0
+        counts = end.windows, end.drafted, end.accepted
+        return _Answer(tokens, "".join(pieces), end.num_prompt, *speeds, *counts, end.state_hash)
 
     def _show(self, text: str) -> str:
         if not self._is_quiet:
@@ -86,21 +102,21 @@ def run(arguments: Namespace) -> None:
     if arguments.system is not None and (arguments.raw or arguments.prompt_ids):
         raise StrataError("--system needs the chat template. Leave out --raw and --prompt-ids.")
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
-    where, model = placement(arguments), open_model(arguments.model)
+    model = open_model(arguments.model)
     answerer = _Answerer(arguments, model)
     if is_chat:
         encode = _chat_encoder(arguments, model, answerer)
-        with Engine(model, where) as engine:
+        with open_engine(arguments, model) as engine:
             _chat(engine, answerer, encode)
         return
 
     prompt = _prompt(arguments, model, answerer)
     check_tokens(model, prompt, arguments.max_context, answer_room=1)
-    with Engine(model, where) as engine:
-        answer = answerer.answer(engine, prompt)
-        if arguments.json:
-            counts = {"windows": len(answer.tokens) - 1, "drafted": 0, "accepted": 0}
-            print(json.dumps(vars(answer) | counts | {"state_hash": engine.state_hash()}))
+    with open_engine(arguments, model) as engine:
+        request = answerer.request(prompt, reuse=False, hash_state=arguments.json)
+        answer = answerer.follow(engine.submit(request), engine.max_context)
+    if arguments.json:
+        print(json.dumps(vars(answer)))
     log.info(
         "read %d tokens at %.1f a second, and wrote %d at %.1f",
         *(answer.prompt_tokens, answer.prompt_tok_s, len(answer.tokens), answer.decode_tok_s),
@@ -135,28 +151,26 @@ def _chat(engine: Engine, answerer: _Answerer, encode: Callable[[_Messages], lis
             continue
         asked = [*messages, {"role": "user", "content": line}]
         try:
-            prompt = encode(asked)
-            check_tokens(engine.model, prompt, engine.max_context, answer_room=1)
+            generation = engine.submit(answerer.request(encode(asked)))
+            with _cancelling_on_interrupt(generation):
+                answer = answerer.follow(generation, engine.max_context)
         except StrataError as error:
             log.error("%s The conversation is kept; /clear empties it.", error)
             continue
-        with _deferring_interrupt() as interrupted:
-            answer = answerer.answer(engine, prompt, interrupted.is_set)
         messages = [*asked, {"role": "assistant", "content": answer.text}]
 
 
 @contextmanager
-def _deferring_interrupt() -> Iterator[threading.Event]:
-    """The first Ctrl-C only sets the event, since an exception inside a pass would end the links. A second raises."""
-    interrupted = threading.Event()
+def _cancelling_on_interrupt(generation: Generation) -> Iterator[None]:
+    """The first Ctrl-C ends only the answer, and what there is of it stays in the conversation. A second raises."""
 
-    def note(*_: object) -> None:
+    def cancel(*_: object) -> None:
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        interrupted.set()
+        generation.cancel()
 
-    previous = signal.signal(signal.SIGINT, note)
+    previous = signal.signal(signal.SIGINT, cancel)
     try:
-        yield interrupted
+        yield
     finally:
         signal.signal(signal.SIGINT, previous)
 

@@ -6,7 +6,9 @@ from pathlib import Path
 from strata.cli.inputs import read_prompt_ids, read_text
 from strata.cli.options import open_model, placement
 from strata.errors import StrataError
-from strata.main.engine import Engine, check_tokens
+from strata.main.drafting import DraftOptions
+from strata.main.engine import Engine
+from strata.main.inputs import check_tokens
 from strata.main.tokenizer import Tokenizer
 from strata.measure.dump import open_dump
 from strata.measure.kl import kl
@@ -28,7 +30,7 @@ def logpos(arguments: Namespace) -> None:
     options = {"top_k": arguments.top_k, "extra_id": arguments.extra_id, "baseline": arguments.ids}
     with (
         open_dump(out, append=not arguments.out, **options) as dump,
-        Engine(model, where) as engine,
+        Engine(model, where, drafting=DraftOptions(spec=0)) as engine,
         progress_bar("score", sum(len(tokens) - 1 - start for tokens in texts), "token") as bar,
     ):
         for tokens in texts:

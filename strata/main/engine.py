@@ -1,62 +1,63 @@
-"""One conversation through a chain of stages and the head: read a prompt, then decode or score."""
+"""A loaded model that answers requests: what the command line, the server and other programs call."""
 
-import hashlib
-import time
+import threading
 from collections.abc import Collection, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Self
 
 import numpy as np
 
-from strata.errors import StrataError
+from strata.errors import StageLost, StrataError
 from strata.link.batch import Batch, Span
 from strata.main.decoding import DecodingOptions
+from strata.main.drafting import Drafter, DraftOptions
 from strata.main.generation import Generation
-from strata.main.head import embed
+from strata.main.inputs import batch_of, check_ids, check_tokens
+from strata.main.loop import Loan, Loop
 from strata.main.pipeline import Pipeline
 from strata.main.placement import Placement, open_parts
-from strata.main.request import Finished, GenerationFailed, QueueFull, Reading, Request, Token, Unavailable
-from strata.main.sampler import SamplingOptions, num_candidates, pick
-from strata.main.status import StageStatus, Status, Totals
+from strata.main.request import QueueFull, Request, Token, Unavailable
+from strata.main.sampler import SamplingOptions
+from strata.main.scheduling.answer import Answer
+from strata.main.scheduling.scheduler import Scheduler
+from strata.main.scheduling.step import Piece
+from strata.main.status import StageStatus, State, Status
 from strata.model.architectures import Model
 
-_SLOT = 0
-
-
-def check_tokens(model: Model, tokens: Sequence[int], max_context: int, answer_room: int) -> None:
-    """Refuse tokens that the model lacks, or that leave less than `answer_room` of the context."""
-    if not tokens:
-        raise StrataError("The prompt has no tokens. Give some text.")
-    if len(tokens) + answer_room > max_context:
-        no_room = "leaves no room for an answer in" if len(tokens) <= max_context else "does not fit"
-        raise StrataError(
-            f"The prompt has {len(tokens)} tokens, which {no_room} a context of {max_context}. "
-            "Raise --max-context, or shorten the prompt."
-        )
-    vocab_size = model.geometry.vocab_size
-    for token in tokens:
-        if not 0 <= token < vocab_size:
-            raise StrataError(f"The model has no token {token}. Use ids from 0 to {vocab_size - 1}.")
+__all__ = ["Engine", "check_tokens"]
 
 
 class Engine:
-    """A model, loaded as `placement` says. Use it in a `with` block, from one thread."""
+    """A model, loaded as `placement` says. Use it in a `with` block. Any thread may call any method."""
 
-    def __init__(self, model: Model, placement: Placement, decoding: DecodingOptions = DecodingOptions()) -> None:
-        self._decoding, self._totals, self._is_draining = decoding, Totals(), False
-        self._thread = ThreadPoolExecutor(1)
-        self._open: set[Future[None]] = set()
-        self.model = model
-        self.max_context, self._prefill = placement.stage.max_context, placement.stage.prefill
+    def __init__(
+        self,
+        model: Model,
+        placement: Placement,
+        decoding: DecodingOptions | None = None,
+        drafting: DraftOptions | None = None,
+    ) -> None:
+        self.model, options = model, placement.stage
+        self.max_context, self._prefill = options.max_context, options.prefill
+        self._is_draining = False
         with ExitStack() as cleanup:
             stages, self._head = open_parts(model, placement, cleanup)
             self.pipeline = Pipeline(stages)
             cleanup.callback(self.pipeline.close)
+            drafter = Drafter(model, drafting or DraftOptions(), self._head, options)
+            self._scheduler = Scheduler(
+                [stage.info for stage in stages],
+                options,
+                self.pipeline.recent_compute_s,
+                drafter,
+                decoding or DecodingOptions(),
+            )
+            self._loop = Loop(model, self.pipeline, self._head, self._scheduler)
+            self._thread = threading.Thread(target=self._loop.run, name="engine", daemon=True)
+            self._thread.start()
+            cleanup.callback(self._stop)
             self._cleanup = cleanup.pop_all()
-        # The tokens that every stage is known to hold. Empty while that is in doubt, which makes the next read reset.
-        self._held: list[int] = []
 
     def __enter__(self) -> Self:
         return self
@@ -65,113 +66,138 @@ class Engine:
         self.close()
 
     def close(self) -> None:
-        self._is_draining = True
-        self._thread.shutdown(wait=False, cancel_futures=True)
+        """Fail the open requests with `Unavailable`, and release the workers and devices."""
         self._cleanup.close()
 
-    def drain(self, timeout_s: float | None = None) -> bool:
-        self._is_draining = True
-        return not wait(self._open.copy(), timeout_s).not_done
-
     def submit(self, request: Request) -> Generation:
+        """Accept a request, without waiting. Raises QueueFull, Unavailable, or StrataError for a bad request."""
         check_tokens(self.model, request.prompt, self.max_context, answer_room=1)
-        if self._is_draining:
-            raise Unavailable("The engine is shutting down.")
-        if len(self._open) > self._decoding.max_queue:
-            raise QueueFull("The queue is full. Try again later, or raise --max-queue.")
-        generation = Generation(request)
-        future = self._thread.submit(self._answer, generation)
-        self._open.add(future)
-        future.add_done_callback(self._open.discard)
+        check_ids(self.model, list(request.logit_bias))
+        loop, scheduler = self._loop, self._scheduler
+        if scheduler.options.log_state_hash:
+            request = replace(request, hash_state=True)
+        generation = Generation(request, on_cancel=lambda: loop.inbox.put(None))
+        answer = Answer(generation, self.max_context, self.model.geometry.vocab_size)
+        with loop.changed:
+            self._check_available()
+            if self._is_draining:
+                raise Unavailable("The engine is shutting down.")
+            if loop.num_open >= scheduler.store.slots.num_slots + scheduler.options.max_queue:
+                raise QueueFull(
+                    f"Every slot is busy and {scheduler.options.max_queue} requests are waiting. "
+                    "Try again later, or raise --batch or --max-queue."
+                )
+            loop.num_open += 1
+            scheduler.totals.requests += 1
+            loop.inbox.put(answer)
         return generation
 
-    def status(self) -> Status:
-        infos, num_open = [stage.info for stage in self.pipeline.stages], len(self._open)
-        stages = tuple(StageStatus(i.begin, i.end, None, i.device, i.memory_bytes) for i in infos)
-        counts = max(num_open - 1, 0), self._decoding.max_queue, 1, min(num_open, 1), 0, 0
-        return Status("draining" if self._is_draining else "ready", None, 0, 0, *counts, replace(self._totals), stages)
+    def drain(self, timeout_s: float | None = None) -> bool:
+        """Refuse new requests from now on, and wait for the accepted ones. Returns whether they have all ended."""
+        with self._loop.changed:
+            self._is_draining = True
+            return self._loop.changed.wait_for(lambda: not self._loop.num_open, timeout_s)
 
-    def _answer(self, generation: Generation) -> None:
-        request, history, start = generation.request, list(generation.request.prompt), time.perf_counter()
-        end = Finished("length", len(history))
-        generation.deliver([Reading(0, 0, len(history))])
-        try:
-            while len(history) < min(end.num_prompt + request.max_tokens, self.max_context):
-                if generation.is_cancelled:
-                    end = replace(end, reason="cancelled")
-                    break
-                (logits,) = self._head.logits(self._last_row(history)[None])
-                allowed = request.constraint.allowed() if request.constraint else None
-                ids = np.arange(len(logits)) if allowed is None else np.flatnonzero(allowed)
-                history.append(token := pick(request.sampling, ids, logits[ids], history, len(history)))
-                event = Token(token)
-                if request.num_logprobs is not None:
-                    scores = logits - np.logaddexp.reduce(logits.astype(np.float64))
-                    top = np.argsort(-scores, kind="stable")[: request.num_logprobs].tolist()
-                    event = Token(token, float(scores[token]), tuple((n, float(scores[n])) for n in top))
-                generation.deliver([event])
-                if token in request.stop_ids:
-                    end = replace(end, reason="stop")
-                    break
-                if request.constraint:
-                    request.constraint.advance(token)
-            count = len(history) - end.num_prompt
-            generation.deliver([replace(end, num_generated=count, decode_s=time.perf_counter() - start)])
-        except Exception as error:
-            generation.deliver([GenerationFailed(str(error))])
+    def status(self) -> Status:
+        """It never waits for a stage. The engine runs on meanwhile, so figures may be a batch apart."""
+        loop, store, pipeline = self._loop, self._scheduler.store, self.pipeline
+        outage, rebuild, num_active = loop.outage, loop.rebuild, len(store.active)
+        state: State = "draining" if self._is_draining else "rebuilding" if rebuild else "ready"
+        if outage or loop.end:
+            state = "waiting" if outage and outage.remaining_s > 0 and not loop.end else "unavailable"
+        stages = tuple(
+            StageStatus(
+                *(stage.info.begin, stage.info.end, str(link.address) if link else None, stage.info.device),
+                *(stage.info.memory_bytes, times.batches, times.compute_s, times.link_s),
+                window_compute_s=pipeline.recent_compute_s[index],
+                window_link_s=pipeline.recent_link_s[index],
+                lost=link.lost if link else None,
+            )
+            for index, (stage, link, times) in enumerate(
+                zip(pipeline.stages, pipeline.links, pipeline.totals, strict=True)
+            )
+        )
+        return Status(
+            state=state,
+            lost_stage=outage.cause if outage else str(loop.end) if loop.end else None,
+            rebuilt_tokens=rebuild.num_rebuilt if rebuild else 0,
+            rebuild_tokens=rebuild.num_tokens if rebuild else 0,
+            num_queued=max(loop.num_open - num_active, 0),
+            max_queue=self._scheduler.options.max_queue,
+            num_slots=store.slots.num_slots,
+            num_active=num_active,
+            num_checkpoints=len(store.checkpoints),
+            max_checkpoints=store.checkpoints.capacity,
+            totals=replace(self._scheduler.totals),
+            stages=stages,
+        )
 
     def generate(
         self, prompt: Sequence[int], max_tokens: int, sampling: SamplingOptions, stop_ids: Collection[int] = ()
     ) -> Iterator[int]:
-        """Tokens up to and including a stop token, or until `max_tokens` or the end of the context.
-
-        If the prompt continues what the stages hold, as the next turn of a chat does, only the rest is read.
-        """
-        check_tokens(self.model, prompt, self.max_context, answer_room=1)
-        history = list(prompt)
-        for _ in range(min(max_tokens, self.max_context - len(prompt))):
-            ids, logits = self._head.best(self._last_row(history), num_candidates(sampling, history))
-            history.append(pick(sampling, ids, logits, history, len(history)))
-            yield history[-1]
-            if history[-1] in stop_ids:
-                return
+        """The ids of the plainest run, with no drafts and no checkpoints. Every other run gives the same."""
+        with self.submit(Request(prompt, max_tokens, sampling, stop_ids, reuse=False, draft=False)) as generation:
+            yield from (event.id for event in generation if isinstance(event, Token))
 
     def logits(self, tokens: Sequence[int], start: int = 0) -> Iterator[np.ndarray]:
-        """The logits at each position from `start` on. Earlier positions are read first, in chunks of their own."""
+        """The logits at each position from `start` on. Earlier positions are read first, in chunks of their own.
+
+        It has the stages to itself: other requests wait until the iterator is exhausted or closed.
+        """
         check_tokens(self.model, tokens, self.max_context, answer_room=0)
-        self._held = []
         start = min(start, len(tokens))
-        spans = [*self._chunks(0, start, first_wanted=start), *self._chunks(start, len(tokens), first_wanted=start)]
-        for rows in self.pipeline.stream(self._batch(tokens, span) for span in spans):
-            yield from self._head.logits(rows)
-        self._held = list(tokens)
+        cuts = [*range(0, start, self._prefill), *range(start, len(tokens), self._prefill), len(tokens)]
+        scheduler = self._scheduler
+
+        def chunk(position: int, stop: int) -> Batch:
+            count = stop - position
+            span = Span(0, position, count, count, count if position >= start else 0, reset=position == 0)
+            pieces, forget = scheduler.store.seal([Piece(span, None, tokens, tuple(tokens[position:stop]))])
+            scheduler.drafter.forget(forget)
+            for piece in pieces:
+                scheduler.drafter.reset(piece.span.slot)
+            return batch_of(self.model, pieces, forget)
+
+        with self.borrowed():
+            scheduler.latest_slot = 0
+            try:
+                for rows in self.pipeline.stream(map(chunk, cuts, cuts[1:])):
+                    yield from self._head.logits(rows)
+            except GeneratorExit:
+                if not self._loop.end:
+                    list(self.pipeline.stream(()))
 
     def state_hash(self) -> str:
-        """A digest of what the stages hold, which does not depend on how the layers are split."""
-        digests = (digest for stage in self.pipeline.stages for digest in stage.digests(_SLOT))
-        return hashlib.sha256(b"".join(digests)).hexdigest()[:16]
+        """A digest of the state that the latest request or scoring left, which is the same however it was run."""
+        with self.borrowed():
+            return self._loop.state_hash(self._scheduler.latest_slot)
 
-    def _last_row(self, tokens: list[int]) -> np.ndarray:
-        """Bring the stages up to `tokens`, and return the last one's row."""
-        held, self._held = self._held, []
-        start = len(held) if len(held) < len(tokens) and tokens[: len(held)] == held else 0
-        spans = self._chunks(start, len(tokens), first_wanted=len(tokens) - 1)
-        if len(spans) == 1:
-            rows = self.pipeline.run(self._batch(tokens, spans[0]))
-        else:
-            *_, rows = self.pipeline.stream(self._batch(tokens, span) for span in spans)
-        self._held = tokens.copy()
-        return rows[0]
+    @contextmanager
+    def borrowed(self) -> Iterator[Scheduler]:
+        """Hold the engine still, once the requests in its slots have ended. Benchmarks change its options here."""
+        loan, error = Loan(), None
+        with self._loop.changed:
+            self._check_available()
+            self._loop.inbox.put(loan)
+        try:
+            loan.granted.result()
+            yield self._scheduler
+        except BaseException as cause:
+            error = cause if isinstance(cause, StageLost) else StrataError(f"the stages were left in doubt: {cause!r}")
+            raise
+        finally:
+            loan.granted.cancel()
+            loan.returned.put(error)
 
-    def _chunks(self, start: int, stop: int, first_wanted: int) -> list[Span]:
-        """Certain rows for positions [start, stop), of which those from `first_wanted` on come back."""
-        spans = []
-        for position in range(start, stop, self._prefill):
-            count = min(self._prefill, stop - position)
-            num_returned = min(max(position + count - first_wanted, 0), count)
-            spans.append(Span(_SLOT, position, count, count, num_returned, reset=position == 0))
-        return spans
+    def _check_available(self) -> None:
+        if end := self._loop.end:
+            raise Unavailable(str(end))
+        if (outage := self._loop.outage) and outage.remaining_s <= 0:
+            raise outage.refusal()
 
-    def _batch(self, tokens: Sequence[int], span: Span) -> Batch:
-        start, stop, table = span.position, span.position + span.num_rows, self.model.table
-        return Batch((span,), embed(self.model, tokens[start:stop]), table.rows(tokens, start, stop) if table else None)
+    def _stop(self) -> None:
+        with self._loop.changed:
+            self._loop.end = self._loop.end or Unavailable("The engine has been closed.")
+        self._loop.inbox.put(None)
+        self.pipeline.close_links()
+        self._thread.join()

@@ -1,125 +1,180 @@
 """Batches through a chain of stages: one at a time, or successive ones in different stages at once."""
 
+import queue
+import threading
+import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from dataclasses import replace
-from functools import partial
-from typing import Protocol, runtime_checkable
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
 from strata.link.batch import Batch, Stage, StageInfo
 
-# One thread's share of the work on a batch: from the caller's batch and the rows so far, to the next rows.
-_Step = Callable[[Batch, np.ndarray], np.ndarray]
+if TYPE_CHECKING:
+    from strata.main.remote import RemoteStage
+    from strata.worker.stage import DeviceStage
+
+# The weight of the newest window in a stage's recent times.
+_RECENCY = 0.1
 
 
-@runtime_checkable
-class _LinkedStage(Protocol):
-    """A stage that can be sent the next batch while it computes, and be closed while a thread waits on it."""
+@dataclass
+class Times:
+    """What some batches have taken in one stage."""
 
-    @property
-    def info(self) -> StageInfo: ...
+    batches: int = 0
+    compute_s: float = 0.0
+    link_s: float = 0.0
 
-    def send(self, batch: Batch) -> None: ...
+    def add(self, compute_s: float, link_s: float) -> None:
+        self.batches += 1
+        self.compute_s += compute_s
+        self.link_s += link_s
 
-    def receive(self) -> np.ndarray: ...
 
-    def close(self) -> None: ...
+@dataclass
+class _Flight:
+    """`held` is what a stage in this process will run once a thread gets to it."""
+
+    batch: Batch
+    is_window: bool
+    is_relayed: bool
+    held: Batch | None = None
+    error: Exception | None = None
 
 
 class Pipeline:
-    """Stages in layer order, which it owns. One thread uses it at a time.
+    """Stages in layer order, which it owns. One thread submits batches and collects them, in the same order.
 
-    After an error the stages may disagree about the slots concerned, until each of those is reset.
+    That thread also feeds the first stage and waits on the last. Between two stages stands a relay thread, which a
+    batch that travels alone does without. After an error the stages may disagree about every slot.
     """
 
     def __init__(self, stages: Sequence[Stage]) -> None:
         assert stages
         self.stages = tuple(stages)
-        self._steps: list[_Step] = []
-        for stage in stages:
-            is_last = stage is stages[-1]
-            if isinstance(stage, _LinkedStage):
-                self._steps += [partial(_send, stage, is_last), partial(_receive, stage)]
-            else:
-                self._steps.append(partial(_run, stage, is_last))
-        # A single thread for each step keeps its batches in order. None starts before it is needed.
-        self._threads = [ThreadPoolExecutor(1, "pipeline") for _ in self._steps]
-        self._newest: Future[np.ndarray] | None = None
+        self.links = [cast("RemoteStage", stage) if hasattr(stage, "send") else None for stage in stages]
+        # A worker's next batch crosses the link while it computes.
+        self.depth = sum(2 if link else 1 for link in self.links)
+        self.totals, self.window_totals = [Times() for _ in stages], [Times() for _ in stages]
+        self.recent_compute_s, self.recent_link_s = [0.0] * len(stages), [0.0] * len(stages)
+        self._flights: deque[_Flight] = deque()
+        self._arrivals: list[queue.SimpleQueue[_Flight | None]] = [queue.SimpleQueue() for _ in stages]
+        self._relays = [
+            threading.Thread(target=self._relay, args=(index,), name=f"relay {index}", daemon=True)
+            for index in range(len(stages) - 1)
+        ]
+        for relay in self._relays:
+            relay.start()
 
-    def run(self, batch: Batch) -> np.ndarray:
-        """The batch's returned rows after the last stage. Runs in the calling thread."""
-        self._settle()
-        rows = batch.rows
-        for step in self._steps:
-            rows = step(batch, rows)
-        return rows
+    def submit(self, batch: Batch, is_alone: bool = False, is_window: bool = False) -> None:
+        """Start a batch without waiting. One that `is_alone` is the only one until it has been collected."""
+        assert not self._flights or (self._flights[-1].is_relayed and not is_alone)
+        flight = _Flight(batch, is_window, is_relayed=not is_alone)
+        self._enter(0, flight, batch.rows)
+        self._flights.append(flight)
+        if flight.is_relayed:
+            self._arrivals[0].put(flight)
+
+    def collect(self) -> np.ndarray:
+        """The returned rows of the oldest batch, after the last stage."""
+        flight, last = self._flights.popleft(), len(self.stages) - 1
+        if not flight.is_relayed:
+            for index in range(last):
+                self._enter(index + 1, flight, self._leave(index, flight))
+        elif self._arrivals[last].get() and flight.error:
+            raise flight.error
+        return self._leave(last, flight)
 
     def stream(self, batches: Iterable[Batch]) -> Iterator[np.ndarray]:
-        """What `run` would return for each batch, with the stages working on successive batches at once.
-
-        `batches` is read in the calling thread, ahead of the results by at most one batch for each stage in this
-        process and two for each worker; so each batch needs rows of its own. Abandoning the iterator never blocks.
-        The batches already taken still pass through every stage, and the next `run` or `stream` comes after them.
-        """
-        in_flight: deque[Future[np.ndarray]] = deque()
+        """Each batch's rows, reading `batches` up to `depth` ahead. Whoever abandons it collects what is left."""
         for batch in batches:
-            in_flight.append(self._submit(batch))
-            if len(in_flight) == len(self._steps):
-                yield in_flight.popleft().result()
-        while in_flight:
-            yield in_flight.popleft().result()
+            self.submit(batch)
+            if len(self._flights) == self.depth:
+                yield self.collect()
+        while self._flights:
+            yield self.collect()
+
+    def run_timed(self, batch: Batch) -> tuple[np.ndarray, list[Mapping[str, float]]]:
+        """Run a batch alone, and give each stage's seconds by kernel too. That slows it, so it is not counted."""
+        assert not self._flights
+        rows, kernels = batch.rows, []
+        for stage, link in zip(self.stages, self.links, strict=True):
+            own = _stage_batch(stage.info, stage is self.stages[-1], batch, rows)
+            if link:
+                link.send(own, timed=True)
+                rows, seconds = link.receive(), link.timing.kernels
+            else:
+                rows, seconds = cast("DeviceStage", stage).run_timed(own)
+            kernels.append(seconds)
+        return rows, kernels
+
+    def abandon(self, reason: str) -> None:
+        """Forget the batches in flight. Every link is dropped, so that no thread is left waiting on one."""
+        for link in filter(None, self.links):
+            link.drop(reason)
+        while self._flights:
+            if self._flights.popleft().is_relayed:
+                self._arrivals[-1].get()
+
+    def close_links(self) -> None:
+        """Any thread may call this. It ends every wait on a worker."""
+        for link in filter(None, self.links):
+            link.close()
 
     def close(self) -> None:
         """Drop the work in flight and close every stage. A stage in this process first finishes its current batch."""
-        for thread in self._threads:
-            thread.shutdown(wait=False, cancel_futures=True)
+        self.close_links()
+        for flight in self._flights:
+            flight.error = InterruptedError()
+        self._arrivals[0].put(None)
+        for relay in self._relays:
+            relay.join()
         for stage in self.stages:
-            if isinstance(stage, _LinkedStage):
-                stage.close()
-        for thread in self._threads:
-            thread.shutdown()
-        for stage in self.stages:
-            if not isinstance(stage, _LinkedStage):
-                stage.close()
-        self._newest = None
+            stage.close()
 
-    def _submit(self, batch: Batch) -> Future[np.ndarray]:
-        rows: Future[np.ndarray] = Future()
-        rows.set_result(batch.rows)
-        for step, thread in zip(self._steps, self._threads, strict=True):
-            self._newest = rows = thread.submit(_follow, step, batch, rows)
+    def _relay(self, index: int) -> None:
+        while flight := self._arrivals[index].get():
+            if not flight.error:
+                try:
+                    self._enter(index + 1, flight, self._leave(index, flight))
+                except Exception as error:
+                    flight.error = error
+            self._arrivals[index + 1].put(flight)
+        self._arrivals[index + 1].put(None)
+
+    def _enter(self, index: int, flight: _Flight, rows: np.ndarray) -> None:
+        batch = _stage_batch(self.stages[index].info, index == len(self.stages) - 1, flight.batch, rows)
+        if link := self.links[index]:
+            link.send(batch)
+        else:
+            flight.held = batch
+
+    def _leave(self, index: int, flight: _Flight) -> np.ndarray:
+        if link := self.links[index]:
+            rows = link.receive()
+            compute_s, link_s = link.timing.compute_s, link.timing.link_s
+        else:
+            assert flight.held
+            start = time.perf_counter()
+            rows = self.stages[index].run(flight.held)
+            compute_s, link_s = time.perf_counter() - start, 0.0
+        self.totals[index].add(compute_s, link_s)
+        if flight.is_window:
+            self.window_totals[index].add(compute_s, link_s)
+            weight = max(_RECENCY, 1 / self.window_totals[index].batches)
+            self.recent_compute_s[index] += weight * (compute_s - self.recent_compute_s[index])
+            self.recent_link_s[index] += weight * (link_s - self.recent_link_s[index])
         return rows
-
-    def _settle(self) -> None:
-        """Wait out an abandoned stream. Its newest batch is the last to leave every step."""
-        if self._newest:
-            wait([self._newest])
-            self._newest = None
-
-
-def _follow(step: _Step, batch: Batch, rows: Future[np.ndarray]) -> np.ndarray:
-    return step(batch, rows.result())
-
-
-def _run(stage: Stage, is_last: bool, batch: Batch, rows: np.ndarray) -> np.ndarray:
-    return stage.run(_stage_batch(stage.info, is_last, batch, rows))
-
-
-def _send(stage: _LinkedStage, is_last: bool, batch: Batch, rows: np.ndarray) -> np.ndarray:
-    stage.send(_stage_batch(stage.info, is_last, batch, rows))
-    return rows
-
-
-def _receive(stage: _LinkedStage, batch: Batch, rows: np.ndarray) -> np.ndarray:
-    return stage.receive()
 
 
 def _stage_batch(info: StageInfo, is_last: bool, batch: Batch, rows: np.ndarray) -> Batch:
     """The next stage needs every row, so only the last may hold some back."""
-    spans = batch.spans if is_last else tuple(replace(span, num_returned=span.num_rows) for span in batch.spans)
+    spans = batch.spans
+    if not is_last and batch.num_returned < len(rows):
+        spans = tuple(replace(span, num_returned=span.num_rows) for span in spans)
     if info.table_width and batch.table_rows is not None:
-        rows = np.hstack([rows, batch.table_rows])
+        rows = np.concatenate([rows, batch.table_rows], axis=1)
     return Batch(spans, rows, forget=batch.forget)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Integral
 from typing import Literal, Protocol
 
 import numpy as np
@@ -53,9 +54,11 @@ class Request:
         # The engine reads these later, from another thread.
         for name, kind in (("prompt", tuple), ("stop_ids", frozenset), ("logit_bias", dict), ("boundaries", tuple)):
             object.__setattr__(self, name, kind(getattr(self, name)))
-        if self.max_tokens < 1:
-            raise StrataError(f"max_tokens is {self.max_tokens}. Ask for at least 1.")
-        if not 0 <= (self.num_logprobs or 0) <= MAX_LOGPROBS:
+        if not (isinstance(self.max_tokens, Integral) and self.max_tokens >= 1):
+            raise StrataError(f"max_tokens is {self.max_tokens}. Ask for a whole number, at least 1.")
+        if not all(isinstance(place, Integral) for place in self.boundaries):
+            raise StrataError("A boundary is not a whole number. Give positions in the prompt.")
+        if not (isinstance(count := self.num_logprobs or 0, Integral) and 0 <= count <= MAX_LOGPROBS):
             raise StrataError(f"{self.num_logprobs} log-probabilities were asked for. Ask for 0 to {MAX_LOGPROBS}.")
         for token, bias in self.logit_bias.items():
             if not (abs(bias) <= 1e6 or bias == -math.inf):

@@ -7,7 +7,7 @@ remembered between picks, so drafts, batching and restarts cannot change the tex
 
 import hashlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any, Self
@@ -68,6 +68,20 @@ class SamplingOptions:
         for option in _LIMITS:
             _check(option, getattr(self, option), option)
 
+    @property
+    def num_kept(self) -> int | None:
+        """How many of the best-ranked tokens can be picked, or None for all."""
+        return 1 if self.temperature == 0 else self.top_k or None
+
+    @property
+    def has_penalties(self) -> bool:
+        penalties = self.repeat_penalty, self.presence_penalty, self.frequency_penalty
+        return self.penalty_window != 0 and penalties != (1, 0, 0)
+
+    @property
+    def has_rewards(self) -> bool:
+        return self.has_penalties and min(self.repeat_penalty - 1, self.presence_penalty, self.frequency_penalty) < 0
+
     @classmethod
     def from_metadata(cls, metadata: Mapping[str, Any], **chosen: Any) -> Self:
         """The `chosen` options that are not None, then what the model recommends, then the defaults."""
@@ -79,31 +93,6 @@ class SamplingOptions:
                 options[option] = 0 if option == "top_k" and isinstance(value, int) and value < 0 else value
                 _check(option, options[option], f"the model's {key}")
         return cls(**options)
-
-
-def _penalized_tokens(options: SamplingOptions, history: Sequence[int]) -> Sequence[int]:
-    if options.repeat_penalty == 1 and options.presence_penalty == 0 and options.frequency_penalty == 0:
-        return ()
-    return history if options.penalty_window < 0 else history[max(0, len(history) - options.penalty_window) :]
-
-
-def _num_kept(options: SamplingOptions) -> int | None:
-    return 1 if options.temperature == 0 else options.top_k or None
-
-
-def num_candidates(options: SamplingOptions, history: Sequence[int]) -> int | None:
-    """How many of the best-ranked raw logits decide the pick, or None if it takes the whole row.
-
-    The count may exceed the vocabulary. Whoever selects the candidates must break ties by id as well.
-    """
-    num_kept = _num_kept(options)
-    penalized = _penalized_tokens(options, history)
-    if num_kept is None or len(penalized) == 0:
-        return num_kept
-    if options.repeat_penalty < 1 or options.presence_penalty < 0 or options.frequency_penalty < 0:
-        # A reward can lift a token from anywhere in the row.
-        return None
-    return num_kept + len(set(penalized))
 
 
 def _keep_best(ids: np.ndarray, logits: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
@@ -118,15 +107,9 @@ def _keep_best(ids: np.ndarray, logits: np.ndarray, count: int) -> tuple[np.ndar
     return ids[kept], logits[kept]
 
 
-def _penalize(options: SamplingOptions, ids: np.ndarray, logits: np.ndarray, penalized: Sequence[int]) -> None:
-    """Changes `logits` in place. `ids` must be rising."""
-    tokens, counts = np.unique(penalized, return_counts=True)
-    places = np.minimum(ids.searchsorted(tokens), len(ids) - 1)
-    found = ids[places] == tokens
-    places, counts = places[found], counts[found]
-    raw = logits[places]
-    scaled = np.where(raw > 0, raw / options.repeat_penalty, raw * options.repeat_penalty)
-    logits[places] = scaled - (counts * options.frequency_penalty + options.presence_penalty)
+def _penalized(options: SamplingOptions, logits: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    scaled = np.where(logits > 0, logits / options.repeat_penalty, logits * options.repeat_penalty)
+    return np.where(counts > 0, scaled - (counts * options.frequency_penalty + options.presence_penalty), logits)
 
 
 def _nucleus_size(logits: np.ndarray, top_p: float) -> int:
@@ -145,27 +128,23 @@ def _uniform(seed: int, position: int) -> float:
     return (int.from_bytes(digest, "little") >> 11) / 2**53
 
 
-def pick(options: SamplingOptions, ids: np.ndarray, logits: np.ndarray, history: Sequence[int], position: int) -> int:
-    """The token that follows `history`. The arguments are left as they are.
+def pick(
+    options: SamplingOptions, ids: np.ndarray, logits: np.ndarray, counts: np.ndarray | None, position: int
+) -> int:
+    """The token at `position`. The arguments are left as they are.
 
-    `ids` and their raw `logits` are distinct tokens in any order, among them the `num_candidates` best.
+    `ids` and their finite `logits` are distinct tokens in any order, among them the `num_kept` that rank best after
+    the penalties. `counts` says how often each occurs in the penalty window, and is None if there are no penalties.
     """
-    if not np.isfinite(logits).all():
-        raise StrataError(
-            f"the logits at position {position} are not finite; the model file may be damaged, "
-            "or its values may need --kv f32"
-        )
-    if (count := num_candidates(options, history)) is not None:
-        ids, logits = _keep_best(ids, logits, count)
+    if counts is not None:
+        logits = _penalized(options, logits.astype(np.float64), counts)
+    ids, logits = _keep_best(ids, logits, options.num_kept or len(ids))
     if len(ids) == 1:
         return int(ids[0])
 
     # Every sum below runs in the order of the ids, so its rounding does not depend on what the caller passed.
     order = ids.argsort(kind="stable")
     ids, logits = ids[order], logits[order].astype(np.float64)
-    if len(penalized := _penalized_tokens(options, history)):
-        _penalize(options, ids, logits, penalized)
-    ids, logits = _keep_best(ids, logits, _num_kept(options) or len(ids))
     if options.top_p < 1:
         ids, logits = _keep_best(ids, logits, _nucleus_size(logits, options.top_p))
     gaps = logits - logits.max()

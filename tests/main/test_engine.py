@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
@@ -94,21 +92,6 @@ def test_an_answer_ends_at_a_stop_token_or_with_the_context(engine):
     assert list(engine.generate(TOKENS, 1000, GREEDY, {answer[5]})) == answer[: answer.index(answer[5]) + 1]
     with pytest.raises(StrataError, match="no room for an answer"):
         next(engine.generate(TOKENS + answer, 1, GREEDY))
-
-
-def test_a_second_turn_reads_only_its_new_tokens(engine, monkeypatch):
-    sampling = SamplingOptions(seed=3)
-    with open_engine(num_workers=1) as chat:
-        second_prompt = [*TOKENS[:40], *chat.generate(TOKENS[:40], 10, sampling), *TOKENS[40:60]]
-        (worker,), spans = chat.pipeline.stages, []
-        send = worker.send
-        monkeypatch.setattr(worker, "send", lambda batch: (spans.extend(batch.spans), send(batch)))
-        answer = list(chat.generate(second_prompt, 10, replace(sampling, seed=4)))
-        # The first answer's last token had been picked but not read.
-        assert [(span.position, span.num_rows) for span in spans] == [(49, 21), *((n, 1) for n in range(70, 79))]
-        with open_engine() as fresh:
-            assert list(fresh.generate(second_prompt, 10, replace(sampling, seed=4))) == answer
-            assert fresh.state_hash() == chat.state_hash()
 
 
 def test_the_float_fixture_matches_transformers():

@@ -30,13 +30,18 @@ def pipeline(request, addresses):
         yield pipeline
 
 
+def run(pipeline, batch):
+    pipeline.submit(batch, is_alone=True)
+    return pipeline.collect()
+
+
 def test_any_split_gives_the_rows_of_one_stage(pipeline):
     whole = StandInStage()
     chunks = [chunk(position, 5) for position in range(0, 100, 5)]
     for batch, rows in zip(chunks, pipeline.stream(chunks), strict=True):
         np.testing.assert_array_equal(rows, whole.run(batch))
     window = batch_of(Span(2, 0, 3, 3, 0), Span(0, 100, 4, 1, 2))
-    np.testing.assert_array_equal(pipeline.run(window), whole.run(window))
+    np.testing.assert_array_equal(run(pipeline, window), whole.run(window))
 
 
 def test_an_abandoned_stream_reads_little_ahead_and_finishes_what_it_took(pipeline):
@@ -44,11 +49,12 @@ def test_an_abandoned_stream_reads_little_ahead_and_finishes_what_it_took(pipeli
     stream = pipeline.stream(chunk(position, 1) for position in positions)
     next(stream)
     stream.close()
+    list(pipeline.stream(()))
     num_taken = next(positions)
     assert num_taken <= 5
     whole = StandInStage()
     expected = [whole.run(chunk(position, 1)) for position in range(num_taken + 1)]
-    np.testing.assert_array_equal(pipeline.run(chunk(num_taken, 1)), expected[-1])
+    np.testing.assert_array_equal(run(pipeline, chunk(num_taken, 1)), expected[-1])
 
 
 def test_an_error_reaches_the_caller_in_its_turn(pipeline):
@@ -56,8 +62,11 @@ def test_an_error_reaches_the_caller_in_its_turn(pipeline):
     assert len(next(stream)) == 1
     with pytest.raises(StrataError, match="position 2, not 7"):
         next(stream)
+    pipeline.abandon("the test is over.")
+    for link in filter(None, pipeline.links):
+        link.relink(60)
     fresh = batch_of(Span(0, 0, 3, 3, 3, reset=True))
-    np.testing.assert_array_equal(pipeline.run(fresh), StandInStage().run(fresh))
+    np.testing.assert_array_equal(run(pipeline, fresh), StandInStage().run(fresh))
 
 
 def test_successive_chunks_are_in_different_stages_at_once():

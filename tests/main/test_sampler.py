@@ -6,13 +6,25 @@ import numpy as np
 import pytest
 
 from strata.errors import StrataError
-from strata.main.sampler import SamplingOptions, _uniform, num_candidates, pick
+from strata.main.picking import Picker
+from strata.main.request import GenerationFailed, Request
+from strata.main.sampler import SamplingOptions, _uniform
+from tests.paper_model import RowScores
 
 UNFILTERED = SamplingOptions(temperature=1, top_k=0, top_p=1)
 
 
 def pick_from_row(options, row, history=(), position=0):
-    return pick(options, np.arange(len(row)), np.asarray(row, np.float32), history, position)
+    picker = Picker(Request([0], 1, options), len(row))
+    return picker.pick(RowScores(np.array([row], np.float32)), 0, [*history] or [0] * position).id
+
+
+class Mask:
+    def __init__(self, mask):
+        self.allowed = lambda: mask
+
+    def advance(self, token):
+        assert self.allowed()[token]
 
 
 def drawn(row, count=300, **options):
@@ -42,7 +54,7 @@ def plain_pick(options, row, history, position):
     return kept[np.argmax(bounds > _uniform(options.seed, position) * bounds[-1])]
 
 
-def test_any_superset_of_the_candidates_picks_what_the_plain_steps_do():
+def test_a_shortlist_picks_what_the_plain_steps_do_with_the_whole_row():
     rng = np.random.default_rng(0)
     choices = {
         "temperature": [0, 0.3, 1, 2.5],
@@ -55,31 +67,33 @@ def test_any_superset_of_the_candidates_picks_what_the_plain_steps_do():
         "penalty_window": [0, 3, 64, -1],
     }
     num_partial = 0
-    for case in range(1500):
+    for case in range(400):
         options = SamplingOptions(seed=case, **{key: each[rng.integers(len(each))] for key, each in choices.items()})
-        row = rng.normal(rng.choice([0, -8]), 2, rng.integers(1, 200)).astype(np.float32)
+        row = rng.normal(rng.choice([0, -8]), 2, rng.integers(1, 400)).astype(np.float32)
         row = row.round() if case % 2 else row
-        row.flags.writeable = False
         ranked = np.argsort(-row, kind="stable")
-        history = rng.choice(ranked[: rng.choice([4, 16, 200])], rng.integers(0, 24)).tolist()
-        expected = plain_pick(options, row, history, len(history))
-        count = num_candidates(options, history) or len(row)
-        num_partial += count < len(row)
-        others = ranked[count:]
-        for extra in (others[:0], others[rng.random(len(others)) < 0.5], others):
-            ids = rng.permutation(np.concatenate([ranked[:count], extra])).astype(np.int32)
-            assert pick(options, ids, row[ids], history, len(history)) == expected, options
-        assert pick_from_row(options, row, history, len(history)) == expected, options
-    assert num_partial > 400
+        history = rng.choice(ranked[: rng.choice([4, 16, 200])], rng.choice([3, 24, 300])).tolist()
+        mask = (rng.random(len(row)) < rng.choice([0.02, 0.9])) | (row == row.min()) if case % 3 == 0 else None
+        bias = {int(ranked[rng.integers(len(row))]): rng.choice([-2.0, 7.0])} if case % 5 == 0 else {}
+        changed = row + np.array([bias.get(token, 0) for token in range(len(row))], np.float32)
+        changed = changed if mask is None else np.where(mask, changed, -1e30)
+        constraint = None if mask is None else Mask(mask)
+        picker = Picker(Request([0], 1, options, (), 3, constraint, bias), len(row))
+        for length in (1, 2, len(history)):
+            scores = RowScores(row[None], rng)
+            token = picker.pick(scores, 0, history[:length])
+            assert token.id == plain_pick(options, changed, history[:length], length), options
+            logprobs = row - np.logaddexp.reduce(row.astype(np.float64))
+            assert token.logprob == pytest.approx(logprobs[token.id], abs=1e-5)
+            assert token.top == tuple((n, pytest.approx(logprobs[n], abs=1e-5)) for n in ranked[:3])
+            num_partial += not scores.was_read_whole
+    assert num_partial > 200
 
 
-def test_candidate_counts():
-    history = [9, 1, 2, 2, 3]
-    assert num_candidates(SamplingOptions(), history) == 40
-    assert num_candidates(SamplingOptions(temperature=0, top_k=0), history) == 1
-    assert num_candidates(SamplingOptions(repeat_penalty=1.1, penalty_window=4), history) == 43
-    assert num_candidates(SamplingOptions(top_k=0), history) is None
-    assert num_candidates(SamplingOptions(presence_penalty=-1), history) is None
+@pytest.mark.parametrize("mask", [np.zeros(3, bool), np.ones(2, bool), np.ones(3), "all"])
+def test_a_mask_that_is_empty_or_malformed_fails_the_request(mask):
+    with pytest.raises(GenerationFailed, match="constraint"):
+        Picker(Request([0], 1, constraint=Mask(mask)), 3).pick(RowScores(np.zeros((1, 3), np.float32)), 0, [0])
 
 
 def test_ties_go_to_the_lowest_ids():

@@ -1,0 +1,51 @@
+"""From tokens to what the first stages take: embeddings, and rows of the n-gram table."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from strata.errors import StrataError
+from strata.link.batch import Batch
+from strata.main.head import embed
+from strata.main.scheduling.step import Piece
+from strata.model.architectures import Model
+
+
+def check_tokens(model: Model, tokens: Sequence[int], max_context: int, answer_room: int) -> None:
+    """Refuse tokens that the model lacks, or that leave less than `answer_room` of the context."""
+    if not tokens:
+        raise StrataError("The prompt has no tokens. Give some text.")
+    if len(tokens) + answer_room > max_context:
+        no_room = "leaves no room for an answer in" if len(tokens) <= max_context else "does not fit"
+        raise StrataError(
+            f"The prompt has {len(tokens)} tokens, which {no_room} a context of {max_context}. "
+            "Raise --max-context, or shorten the prompt."
+        )
+    check_ids(model, tokens)
+
+
+def check_ids(model: Model, tokens: Sequence[int]) -> None:
+    vocab_size = model.geometry.vocab_size
+    if not all(issubclass(kind, int | np.integer) for kind in set(map(type, tokens))):
+        raise StrataError("A token id is not a whole number. Give ids from the model's tokenizer.")
+    for token in (min(tokens, default=0), max(tokens, default=0)):
+        if not 0 <= token < vocab_size:
+            raise StrataError(f"The model has no token {token}. Use ids from 0 to {vocab_size - 1}.")
+
+
+def batch_of(model: Model, pieces: Sequence[Piece], forget: tuple[int, ...]) -> Batch:
+    spans, table = tuple(piece.span for piece in pieces), model.table
+    tokens = [token for piece in pieces for token in piece.tokens]
+    if not tokens:
+        empty = np.empty((0, table.width), np.float32) if table else None
+        return Batch(spans, np.empty((0, model.geometry.width), np.float32), empty, forget)
+    table_rows = None
+    if table:
+        parts = []
+        for piece in pieces:
+            if piece.tokens:
+                known = piece.span.position - len(piece.lead)
+                text = [*piece.history[max(known - len(table.multipliers), 0) : known], *piece.lead, *piece.tokens]
+                parts.append(table.rows(text, len(text) - len(piece.tokens), len(text)))
+        table_rows = parts[0] if len(parts) == 1 else np.concatenate(parts)
+    return Batch(spans, embed(model, tokens), table_rows, forget)

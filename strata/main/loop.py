@@ -1,0 +1,227 @@
+"""The engine's thread: take requests, send what is planned, settle what comes back, and outlast lost stages."""
+
+import hashlib
+import logging
+import queue
+import threading
+import time
+from collections import deque
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from strata.errors import StageLost, StrataError
+from strata.main.head import Head
+from strata.main.inputs import batch_of
+from strata.main.pipeline import Pipeline
+from strata.main.profile import Profile
+from strata.main.recovery import Outage, Rebuild
+from strata.main.request import Finished, GenerationFailed, Unavailable
+from strata.main.scheduling.answer import Answer
+from strata.main.scheduling.scheduler import Scheduler
+from strata.main.scheduling.settling import settle
+from strata.main.scheduling.step import Step
+from strata.model.architectures import Model
+
+log = logging.getLogger(__name__)
+
+# How often an idle engine looks whether its links are still up.
+_WATCH_S = 0.25
+# Work that has brought a stage down this often, with no token gained, is given up.
+_MAX_FRUITLESS_LOSSES = 8
+
+
+@dataclass
+class Loan:
+    """A request for the stages themselves, which is granted once the open answers have ended.
+
+    The borrower returns them with None, or with the error that leaves their state in doubt.
+    """
+
+    granted: Future[None] = field(default_factory=Future)
+    returned: queue.SimpleQueue[StrataError | None] = field(default_factory=queue.SimpleQueue)
+
+
+class Loop:
+    """Other threads reach it through `inbox`, where None only wakes it, and may read its public fields."""
+
+    def __init__(self, model: Model, pipeline: Pipeline, head: Head, scheduler: Scheduler) -> None:
+        self.inbox: queue.SimpleQueue[Answer | Loan | None] = queue.SimpleQueue()
+        self.num_open = 0  # Accepted, and not yet told of their end.
+        self.changed = threading.Condition()  # Guards `num_open` and `end`.
+        self.end: Unavailable | None = None
+        self.outage: Outage | None = None
+        self.rebuild: Rebuild | None = None
+        self._model, self._pipeline, self._head, self._scheduler = model, pipeline, head, scheduler
+        self._profile = Profile(pipeline, scheduler.totals) if scheduler.options.log_profile else None
+        # Each step in flight, and when it was sent if no chunk or bet was there to hold it up.
+        self._flights: deque[tuple[Step, float | None]] = deque()
+        self._loans: deque[Loan] = deque()
+        self._counted_until = 0.0
+        self._num_fruitless = self._progress_at_loss = 0
+
+    def run(self) -> None:
+        """Until `end` is set. Whatever is open then fails with it."""
+        try:
+            while not self.end:
+                try:
+                    self._turn()
+                except StrataError as error:
+                    self._recover(error)
+        except Exception as error:
+            log.exception("the engine has stopped")
+            with self.changed:
+                self.end = Unavailable(f"The engine has stopped ({error!r}). See its log, and restart it.")
+        self._take(0)
+        self._give_up(self.end)
+
+    def state_hash(self, slot: int) -> str:
+        digests = (digest for stage in self._pipeline.stages for digest in stage.digests(slot))
+        return hashlib.sha256(b"".join(digests)).hexdigest()[:16]
+
+    def _turn(self) -> None:
+        scheduler = self._scheduler
+        if not self.inbox.empty():
+            self._take(0)
+        while len(self._flights) < self._pipeline.depth and (step := scheduler.plan()):
+            if self._send(step):
+                break
+        # Only now, so that readers wake while the stages work and not before they start.
+        self._tell()
+        if self._flights:
+            self._settle(*self._flights.popleft(), self._pipeline.collect())
+        elif scheduler.unhashed:
+            scheduler.unhashed[0].state_hash = self.state_hash(scheduler.unhashed[0].slot)
+            scheduler.release(scheduler.unhashed.pop(0))
+        elif not scheduler.store.active:
+            self._idle()
+
+    def _send(self, step: Step) -> bool:
+        """Returns whether the step travels alone."""
+        batch, now = batch_of(self._model, step.pieces, step.forget), time.perf_counter()
+        if self._profile and step.kind == "window" and not self._flights and self._profile.is_sample_due():
+            rows, kernels = self._pipeline.run_timed(batch)
+            self._profile.add_sample(kernels, time.perf_counter() - now)
+            self._settle(step, None, rows)
+            return False
+        is_alone = not self._flights and not self._scheduler.has_more()
+        self._pipeline.submit(batch, is_alone, is_window=step.kind in ("window", "bet"))
+        is_clear = step.kind == "window" and all(earlier.kind == "window" for earlier, _ in self._flights)
+        self._flights.append((step, now if is_clear else None))
+        return is_alone
+
+    def _settle(self, step: Step, sent_at: float | None, rows: np.ndarray) -> None:
+        scheduler = self._scheduler
+        settle(scheduler, step, rows, self._head.score)
+        now = time.perf_counter()
+        scheduler.landed(step, now - self._counted_until)
+        self._counted_until = now
+        if sent_at is not None:
+            scheduler.drafter.timed(sum(piece.window is not None for piece in step.pieces), len(rows), now - sent_at)
+        if self.rebuild and self.rebuild.is_done():
+            self.rebuild = None
+
+    def _idle(self) -> None:
+        for link in filter(None, self._pipeline.links):
+            if link.lost:
+                raise StageLost(link.lost)
+        if not self._loans:
+            self._take(_WATCH_S)
+        else:
+            loan = self._loans.popleft()
+            self._scheduler.is_admitting = not self._loans
+            if loan.granted.set_running_or_notify_cancel():
+                loan.granted.set_result(None)
+                if error := self._await_return(loan):
+                    raise error
+        self._counted_until = time.perf_counter()
+
+    def _await_return(self, loan: Loan) -> StrataError | None:
+        while not self.end:
+            try:
+                return loan.returned.get(timeout=_WATCH_S)
+            except queue.Empty:
+                pass
+        return None
+
+    def _take(self, timeout_s: float) -> None:
+        """Empty the inbox, after waiting up to `timeout_s` for its first message."""
+        try:
+            messages = [self.inbox.get(timeout=timeout_s)]
+        except queue.Empty:
+            return
+        messages += [self.inbox.get() for _ in range(self.inbox.qsize())]
+        for message in messages:
+            if isinstance(message, Answer):
+                self._scheduler.waiting.append(message)
+            elif message:
+                self._loans.append(message)
+                self._scheduler.is_admitting = False
+        if None in messages:
+            self._scheduler.sweep()
+
+    def _tell(self) -> None:
+        scheduler = self._scheduler
+        for answer in scheduler.store.active.values():
+            if answer.news:
+                news, answer.news = answer.news, []
+                answer.generation.deliver(news)
+        while scheduler.ended:
+            answer = scheduler.ended.pop(0)
+            last = answer.last_event()
+            self._report(answer, last)
+            with self.changed:
+                self.num_open -= 1
+                answer.generation.deliver([*answer.news, last])
+                self.changed.notify_all()
+
+    def _report(self, answer: Answer, last: Finished | StrataError) -> None:
+        totals = self._scheduler.totals
+        totals.failed += isinstance(last, StrataError)
+        totals.cancelled += answer.end == "cancelled"
+        if answer.state_hash and self._scheduler.options.log_state_hash:
+            log.info("STATE_HASH L=%d %s", len(answer.tokens) - 1, answer.state_hash)
+        if self._profile and (lines := self._profile.report()):
+            log.info("%s", "\n".join(lines))
+
+    def _recover(self, error: StrataError) -> None:
+        """Wait for the stages to come back. The scheduler then empties them, and every open answer reads again."""
+        scheduler, totals = self._scheduler, self._scheduler.totals
+        if self.end:
+            return
+        self._flights.clear()
+        is_lost, progress = isinstance(error, StageLost), totals.prompt_tokens + totals.generated_tokens
+        is_fruitless = progress == self._progress_at_loss and bool(scheduler.store.active)
+        self._num_fruitless, self._progress_at_loss = self._num_fruitless + 1 if is_fruitless else 0, progress
+        log.warning("%s", error)
+        if not is_lost:
+            scheduler.fail(GenerationFailed(str(error)), also_waiting=False)
+        elif self._num_fruitless >= _MAX_FRUITLESS_LOSSES:
+            self._num_fruitless = 0
+            scheduler.fail(Unavailable(f"A stage is lost again and again: {error}"), also_waiting=False)
+        self.outage = outage = Outage(self._pipeline, str(error), scheduler.options.recovery_s, self._wake)
+        self.rebuild = None
+        while outage.have_survived is None and not self.end:
+            scheduler.interrupt()
+            if outage.remaining_s <= 0:
+                self._give_up(outage.refusal())
+            self._tell()
+            self._take(min(outage.remaining_s, _WATCH_S) if outage.remaining_s > 0 else _WATCH_S)
+        outage.stop()
+        scheduler.interrupt()
+        scheduler.store.lose([stage.info for stage in self._pipeline.stages], bool(outage.have_survived) and is_lost)
+        totals.recoveries += 1
+        self.rebuild, self.outage = Rebuild(scheduler.store.active.values()), None
+        self._counted_until = time.perf_counter()
+
+    def _give_up(self, error: Unavailable) -> None:
+        self._scheduler.fail(error, also_waiting=True)
+        while self._loans:
+            if (granted := self._loans.popleft().granted).set_running_or_notify_cancel():
+                granted.set_exception(error)
+        self._scheduler.is_admitting = True
+        self._tell()
+
+    def _wake(self) -> None:
+        self.inbox.put(None)

@@ -1,0 +1,116 @@
+"""One request's choice of each token: its penalties, bias and constraint, applied to as few logits as will do."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Protocol
+
+import numpy as np
+
+from strata.main.request import GenerationFailed, Request, Token
+from strata.main.sampler import pick
+
+# How many of the best tokens may turn out to be held back before the whole row has to be read.
+_SPARE_CANDIDATES = 96
+
+
+class BadLogits(GenerationFailed):
+    """Logits that are not finite, which puts the state that they came from in doubt."""
+
+
+@contextmanager
+def _blaming_constraint() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise GenerationFailed(f"the answer's constraint failed: {error}") from error
+
+
+class Scores(Protocol):
+    """The logits of some rows, as the head gives them."""
+
+    def best(self, row: int, count: int | None, /) -> tuple[np.ndarray, np.ndarray]: ...
+
+    def log_total(self, row: int, /) -> float: ...
+
+
+class Picker:
+    """The work for a token does not grow with the text: penalties are counted as tokens enter and leave the window."""
+
+    def __init__(self, request: Request, vocab_size: int) -> None:
+        self._request, self._vocab_size, sampling = request, vocab_size, request.sampling
+        self._counts: np.ndarray | None = None
+        self._num_counted = 0
+        self._bias: np.ndarray | None = None
+        # A reward can lift a token from anywhere in the row.
+        is_rewarding = sampling.has_rewards or any(bias > 0 for bias in request.logit_bias.values())
+        self._num_kept = None if is_rewarding else sampling.num_kept
+
+    def pick(self, scores: Scores, row: int, tokens: Sequence[int]) -> Token:
+        """The token after `tokens`, which only ever grow. Raises GenerationFailed."""
+        request, constraint = self._request, self._request.constraint
+        if constraint is None:
+            return self._choose(scores, row, tokens, None)
+        with _blaming_constraint():
+            allowed = constraint.allowed()
+            if allowed is not None and (allowed.shape, allowed.dtype) != ((self._vocab_size,), bool):
+                raise ValueError(f"its mask is not {self._vocab_size} booleans")
+        token = self._choose(scores, row, tokens, allowed)
+        if token.id not in request.stop_ids:
+            with _blaming_constraint():
+                constraint.advance(token.id)
+        return token
+
+    def _choose(self, scores: Scores, row: int, tokens: Sequence[int], allowed: np.ndarray | None) -> Token:
+        request = self._request
+        self._count(tokens)
+        is_plain = self._counts is None and self._bias is None and allowed is None
+        wanted = self._num_kept and max(self._num_kept + _SPARE_CANDIDATES * (not is_plain), request.num_logprobs or 0)
+        ids, raw = scores.best(row, wanted)
+        if wanted and not is_plain and len(ids) < self._vocab_size:
+            # If enough of the very best are not held back in any way, nothing beyond them can be picked.
+            best = ids[np.lexsort((ids, -raw))[:wanted]]
+            is_held = np.zeros(len(best), bool) if allowed is None else ~allowed[best]
+            for weights in (self._counts, self._bias):
+                if weights is not None:
+                    is_held |= weights[best] != 0
+            if len(best) - np.count_nonzero(is_held) < (self._num_kept or 0):
+                ids, raw = scores.best(row, None)
+        if not np.isfinite(raw).all():
+            raise BadLogits(
+                f"the logits at position {len(tokens)} are not finite; the model file may be damaged, "
+                "or its values may need --kv f32"
+            )
+        token = self._draw(ids, raw, allowed, len(tokens))
+        if request.num_logprobs is None:
+            return Token(token)
+        log_total, count = scores.log_total(row), min(request.num_logprobs, len(raw))
+        (top,) = (raw >= (np.partition(raw, -count)[-count] if count else np.inf)).nonzero()
+        top = top[np.lexsort((ids[top], -raw[top]))[:count]]
+        ranked = tuple((n, logit - log_total) for n, logit in zip(ids[top].tolist(), raw[top].tolist(), strict=True))
+        return Token(token, raw[ids == token].item() - log_total, ranked)
+
+    def _draw(self, ids: np.ndarray, logits: np.ndarray, allowed: np.ndarray | None, position: int) -> int:
+        if self._bias is not None:
+            logits = logits + self._bias[ids]
+        if allowed is not None or self._bias is not None:
+            (kept,) = (np.isfinite(logits) & (True if allowed is None else allowed[ids])).nonzero()
+            if not len(kept):
+                raise GenerationFailed(f"the constraint and the bias allow no token at position {position}.")
+            ids, logits = ids[kept], logits[kept]
+        return pick(self._request.sampling, ids, logits, None if self._counts is None else self._counts[ids], position)
+
+    def _count(self, tokens: Sequence[int]) -> None:
+        request, window = self._request, self._request.sampling.penalty_window
+        if not self._num_counted:  # Not before, so that a queued request holds no array.
+            if request.logit_bias:
+                self._bias = np.zeros(self._vocab_size, np.float32)
+                self._bias[list(request.logit_bias)] = list(request.logit_bias.values())
+            if request.sampling.has_penalties:
+                recent = tokens if window < 0 else tokens[max(len(tokens) - window, 0) :]
+                self._counts = np.bincount(recent, minlength=self._vocab_size)
+        elif self._counts is not None:
+            for position in range(self._num_counted, len(tokens)):
+                self._counts[tokens[position]] += 1
+                if 0 <= window <= position:
+                    self._counts[tokens[position - window]] -= 1
+        self._num_counted = len(tokens)

@@ -1,0 +1,82 @@
+"""An outage, from the loss of a stage until the open answers have been read again."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterable
+
+from strata.errors import StrataError
+from strata.main.pipeline import Pipeline
+from strata.main.request import Unavailable
+from strata.main.scheduling.answer import Answer
+
+log = logging.getLogger(__name__)
+
+_ATTEMPT_S = 5.0
+_PAUSE_S = 0.2
+_PROGRESS_EVERY_S = 5.0
+
+
+class Outage:
+    """Remakes the links in a thread of its own, so that the engine can go on minding deadlines and cancellations.
+
+    `have_survived` is None until every link is up again, and then says whether all stages kept their checkpoints.
+    """
+
+    def __init__(self, pipeline: Pipeline, cause: str, wait_s: float, on_end: Callable[[], None]) -> None:
+        self.cause = cause
+        self.have_survived: bool | None = None
+        self._pipeline, self._on_end, self._wait_s = pipeline, on_end, wait_s
+        self._deadline = time.monotonic() + wait_s
+        self._is_stopped = threading.Event()
+        self._thread = threading.Thread(target=self._relink, name="relink", daemon=True)
+        self._thread.start()
+
+    @property
+    def remaining_s(self) -> float:
+        return self._deadline - time.monotonic()
+
+    def refusal(self) -> Unavailable:
+        return Unavailable(f"A stage has been lost for over {self._wait_s:g} s (--recovery-timeout): {self.cause}")
+
+    def stop(self) -> None:
+        """The links must have been closed first, or have come back."""
+        self._is_stopped.set()
+        self._thread.join()
+
+    def _relink(self) -> None:
+        # Healthy ones first, so that only the lost stay down while they are waited for.
+        links = sorted(filter(None, self._pipeline.links), key=lambda link: link.lost is not None)
+        self._pipeline.abandon("another stage was lost.")
+        have_survived = True
+        for link in links:
+            while True:
+                try:
+                    have_survived &= link.relink(_ATTEMPT_S)
+                    break
+                except StrataError as error:
+                    if self._is_stopped.wait(_PAUSE_S):
+                        return
+                    self.cause = str(error)
+        self.have_survived = have_survived
+        self._on_end()
+
+
+class Rebuild:
+    """How far the answers that were open have been read again. A checkpoint counts as read."""
+
+    def __init__(self, answers: Iterable[Answer]) -> None:
+        self._goals = [(answer, answer.num_done) for answer in answers]
+        self.num_tokens, self.num_rebuilt = sum(goal for _, goal in self._goals), 0
+        self._started_at = self._logged_at = time.monotonic()
+
+    def is_done(self) -> bool:
+        """Call after each batch."""
+        self.num_rebuilt = sum(goal if a.end else min(a.num_restored, goal) for a, goal in self._goals)
+        now = time.monotonic()
+        if self.num_rebuilt == self.num_tokens:
+            log.info("recovered: %d tokens rebuilt in %.1f s", self.num_tokens, now - self._started_at)
+        elif now - self._logged_at > _PROGRESS_EVERY_S:
+            self._logged_at = now
+            log.info("rebuilding: %d of %d tokens", self.num_rebuilt, self.num_tokens)
+        return self.num_rebuilt == self.num_tokens

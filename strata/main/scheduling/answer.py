@@ -1,0 +1,133 @@
+"""An accepted request: its tokens so far, and how many of them the stages hold in its slot."""
+
+import time
+from collections import deque
+from dataclasses import dataclass
+from typing import Literal
+
+from strata.errors import StrataError
+from strata.link.batch import Span
+from strata.main.generation import Generation
+from strata.main.picking import Picker, Scores
+from strata.main.request import Event, Finished, GenerationFailed, Reading
+from strata.main.scheduling.checkpoints import Checkpoint
+
+
+@dataclass(frozen=True, eq=False)
+class Window:
+    """A token and the drafts after it. In a bet the first token is a guess too, which is right with `chance`."""
+
+    position: int
+    tokens: tuple[int, ...]
+    chance: float = 1.0
+
+
+class Answer:
+    """It reads whatever tokens its slot lacks, as chunks, and then decodes. After a lost stage it reads again.
+
+    The stages have been sent `num_sent` rows, of which they know `num_certain` to be final. The chunks that have
+    come back end at `num_restored`.
+    """
+
+    def __init__(self, generation: Generation, max_context: int, vocab_size: int) -> None:
+        self.generation, self.request = generation, generation.request
+        self.tokens = list(self.request.prompt)
+        self.max_length = min(len(self.tokens) + self.request.max_tokens, max_context)
+        self.number = self.slot = 0
+        self.end: Literal["stop", "length", "cancelled"] | StrataError | None = None
+        self.news: list[Event | StrataError] = []
+        self.num_cached = self.num_windows = self.num_drafted = self.num_accepted = 0
+        self.num_done = 0  # The most rows that have ever come through the last stage.
+        self.last_turn = 0
+        self.state_hash: str | None = None
+        self._picker = Picker(self.request, vocab_size)
+        self._queued_at = time.perf_counter()
+        self._admitted_at = self._first_token_at = self._last_token_at = 0.0
+        self.lose_slot_state()
+
+    def lose_slot_state(self) -> None:
+        self.has_begun = self.is_decoding = False
+        self.num_sent = self.num_certain = self.num_restored = 0
+        self.windows: deque[Window] = deque()  # Those in flight that may yet prove right, oldest first.
+        self.marks: deque[int] = deque()  # Lengths at which to take a checkpoint while reading.
+        self.checkpoint: Checkpoint | None = None  # The latest that it restored or saved.
+        self.chunk_rows = self.first_wanted = 0
+        self.origin: int | None = None  # The checkpoint that the next span must start the slot from, or 0 for none.
+
+    @property
+    def num_generated(self) -> int:
+        return len(self.tokens) - len(self.request.prompt)
+
+    @property
+    def num_unread(self) -> int:
+        """An answer that has ended still reads if its state is to be hashed, though never its last token."""
+        if self.is_decoding or (self.end and not self.wants_hash):
+            return 0
+        return max(len(self.tokens) - bool(self.end) - self.num_sent, 0)
+
+    @property
+    def wants_hash(self) -> bool:
+        return self.request.hash_state and self.end in ("stop", "length")
+
+    def admit(self, number: int, slot: int) -> None:
+        self.number, self.slot, self._admitted_at = number, slot, time.perf_counter()
+
+    def span(self, position: int, num_rows: int, num_returned: int, save: int = 0) -> Span:
+        """The next span, with the one commit: sent rows before `position` are accepted as far as they are known tokens,
+        and the rest from there on are dropped. Every chunk, window, bet and ending goes through here."""
+        num_known = min(len(self.tokens), position + num_rows)
+        num_accepted, num_certain = min(num_known, position) - self.num_certain, max(num_known - position, 0)
+        commit = num_accepted, self.num_sent - position, self.origin == 0, self.origin or 0, save
+        self.num_sent, self.num_certain, self.origin = position + num_rows, num_known, None
+        return Span(self.slot, position, num_rows, num_certain, num_returned, *commit)
+
+    def note_read(self, length: int) -> None:
+        self.num_done = length
+        if not self.num_generated:
+            self.news.append(Reading(length, self.num_cached, len(self.tokens)))
+
+    def judge(self, drafts: tuple[int, ...], scores: Scores, first_row: int) -> int:
+        """Pick a token at each row for as long as the drafts agree. Returns how many rows turned out right."""
+        start = len(self.tokens)
+        try:
+            for row, draft in enumerate((*drafts, None), first_row):
+                token = self._picker.pick(scores, row, self.tokens)
+                self.tokens.append(token.id)
+                self.news.append(token)
+                if token.id in self.request.stop_ids:
+                    self.end = "stop"
+                elif len(self.tokens) == self.max_length:
+                    self.end = "length"
+                if self.end or token.id != draft:
+                    break
+        except GenerationFailed as error:
+            self.end = error
+            return 0
+        count, self._last_token_at = len(self.tokens) - start, time.perf_counter()
+        if start == len(self.request.prompt):
+            self._first_token_at = self._last_token_at
+        else:
+            self.num_windows += 1
+            self.num_drafted += len(drafts)
+            self.num_accepted += count - 1
+        self.is_decoding, self.num_done = True, len(self.tokens) - 1
+        return count
+
+    def last_event(self) -> Finished | StrataError:
+        assert self.end
+        if isinstance(self.end, StrataError):
+            return self.end
+        admitted_at = self._admitted_at or time.perf_counter()
+        return Finished(
+            reason=self.end,
+            num_prompt=len(self.request.prompt),
+            num_cached=self.num_cached,
+            num_generated=self.num_generated,
+            windows=self.num_windows,
+            drafted=self.num_drafted,
+            accepted=self.num_accepted,
+            queue_s=admitted_at - self._queued_at,
+            prompt_s=(self._first_token_at or time.perf_counter()) - admitted_at,
+            decode_s=self._last_token_at - self._first_token_at,
+            state_hash=self.state_hash,
+        )

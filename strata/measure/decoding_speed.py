@@ -1,0 +1,161 @@
+"""What wider windows, drafts, slots and bets do for decoding, all on one loaded engine.
+
+Every case continues the same prompt by sampling, which keeps random weights from repeating one token, and with it one
+set of experts. Each must give the plain run's tokens.
+"""
+
+import random
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from strata.errors import StrataError
+from strata.main.drafting import Ask, Draft, DraftOptions
+from strata.main.engine import Engine
+from strata.main.request import Request, Token
+from strata.main.sampler import SamplingOptions
+from strata.main.scheduling.bets import Bets
+from strata.progress import progress_bar
+
+_PIPELINE_NEEDS = "two stages, and --mtp or --acceptance"
+_SAMPLED = SamplingOptions(temperature=1, top_p=1)
+_PLAIN = DraftOptions(spec=0)
+_DEFAULT_SPEC = 4
+_WINDOW_ROWS = (2, 4, 8)
+_COPY_CUE = 16
+
+
+@dataclass(frozen=True)
+class Case:
+    """`acceptance` scripts how often a draft is right if the one before it was. It then applies to the draft layer's
+    guesses if `drafting` has one, and otherwise stands in for a drafter that costs nothing and always fills a window.
+    """
+
+    name: str
+    baseline: str = "plain"
+    drafting: DraftOptions = _PLAIN
+    acceptance: float | None = None
+    num_slots: int = 1
+    pipeline_windows: int = 0
+    copies: bool = False
+
+
+@dataclass(frozen=True)
+class Decoded:
+    """`pass_ms` is the time for one window of every slot, of which drafting and the head are parts."""
+
+    tok_s: float
+    pass_ms: float
+    draft_ms: float
+    head_ms: float
+    tokens_per_window: float
+    drafted: int
+    accepted: int
+    bets: int
+    bets_won: int
+
+
+def cases(
+    engine: Engine, drafting: DraftOptions, topics: Collection[str], acceptances: Sequence[float]
+) -> tuple[list[Case], list[str]]:
+    """The cases of those topics that this engine can run, and what the other topics need."""
+    status, spec = engine.status(), drafting.spec or _DEFAULT_SPEC
+    needs = {
+        "mtp": None if drafting.mtp else "--mtp",
+        "slots": None if status.num_slots > 1 else "--batch 2 or more",
+        "pipeline": None if len(status.stages) > 1 and (drafting.mtp or acceptances) else _PIPELINE_NEEDS,
+    }
+    left_out = [f"{topic} needs {needs[topic]}" for topic in topics if needs.get(topic)]
+    topics, found = {topic for topic in topics if not needs.get(topic)}, [Case("plain")]
+    if "windows" in topics:
+        found += [Case(f"{n} rows, scripted 100%", "plain", DraftOptions(n), 1.0) for n in _WINDOW_ROWS]
+    if "lookup" in topics:
+        lookup, base = replace(drafting, mtp=False), "plain, copying"
+        found.append(Case("lookup at --spec 2, new text", "plain", replace(lookup, spec=2)))
+        if not acceptances:
+            found += [Case(base, base, copies=True), Case("lookup, copying", base, lookup, copies=True)]
+    if topics & {"mtp", "pipeline"}:
+        name = f"{'MTP' if drafting.mtp else 'free drafts'} at --spec {spec}"
+        serial = Case(name, "plain", replace(drafting, spec=spec, suffix_draft=0))
+        scripted = [replace(serial, name=f"{name}, scripted {rate:.0%}", acceptance=rate) for rate in acceptances]
+        for case in dict.fromkeys(scripted or [serial]):
+            found.append(case)
+            if "pipeline" in topics:
+                found.append(replace(case, name=f"{case.name}, pipelined", baseline=case.name, pipeline_windows=2))
+    if "slots" in topics:
+        found.append(Case(f"{status.num_slots} slots, plain", num_slots=status.num_slots))
+    return found, left_out
+
+
+def measure(
+    engine: Engine, chosen: Sequence[Case], prompt_tokens: int, decode_tokens: int, num_rounds: int
+) -> dict[str, list[Decoded]]:
+    """The cases take turns, so that all meet the same noise. Reading the prompt is not timed."""
+    prompt = random.Random(0).choices(range(engine.model.geometry.vocab_size), k=prompt_tokens)
+    request = Request(prompt, decode_tokens + 1, _SAMPLED)
+    requests = {False: request}
+    truths = {False: [*prompt, *engine.generate(prompt, request.max_tokens, _SAMPLED)]}
+    if any(case.copies for case in chosen):
+        # A trained model that has seen a text, and then its start again, goes on to copy it.
+        text = truths[False][prompt_tokens:]
+        text += engine.generate(truths[False], _COPY_CUE, _SAMPLED)
+        requests[True] = request = Request(
+            [*text, *text[:_COPY_CUE]], request.max_tokens, SamplingOptions(temperature=0)
+        )
+        truths[True] = [*request.prompt, *engine.generate(request.prompt, request.max_tokens, request.sampling)]
+    rounds: dict[str, list[Decoded]] = {case.name: [] for case in chosen}
+    with progress_bar("bench", num_rounds * len(chosen), "run") as bar:
+        for _ in range(num_rounds):
+            for case in chosen:
+                _set_up(engine, case, truths[case.copies])
+                rounds[case.name].append(_decode(engine, case, requests[case.copies], truths[case.copies]))
+                bar.update()
+    return rounds
+
+
+def context_needed(prompt_tokens: int, decode_tokens: int) -> int:
+    return max(prompt_tokens + _COPY_CUE, decode_tokens + 1 + 2 * _COPY_CUE) + decode_tokens + 1
+
+
+def _set_up(engine: Engine, case: Case, truth: Sequence[int]) -> None:
+    with engine.borrowed() as scheduler:
+        scheduler.options, scheduler.bets = replace(scheduler.options, pipeline_windows=case.pipeline_windows), Bets()
+        is_free = case.acceptance is not None and not case.drafting.mtp
+        scheduler.drafter.retune(replace(case.drafting, suffix_draft=1) if is_free else case.drafting)
+        scheduler.propose, scheduler.drafter.script = scheduler.drafter.draft, None
+        if case.acceptance is not None:
+            rng = random.Random(1)
+            guesses = [token if rng.random() < case.acceptance else abs(token - 1) for token in truth]
+            scheduler.drafter.script = lambda slot, position, token: guesses[min(position, len(guesses) - 1)]
+            if is_free:
+                scheduler.propose = partial(_free_drafts, case, guesses)
+
+
+def _free_drafts(case: Case, guesses: Sequence[int], asks: Sequence[Ask]) -> list[Draft]:
+    drafts = []
+    for ask in asks:
+        start, count = len(ask.tokens) + len(ask.assumed), min(case.drafting.max_layer_drafts + ask.bet, ask.limit)
+        drafts.append(Draft(tuple(guesses[start : start + count]), (case.acceptance or 0) ** (len(ask.assumed) + 1)))
+    return drafts
+
+
+def _decode(engine: Engine, case: Case, request: Request, truth: Sequence[int]) -> Decoded:
+    # The draft layer has to read the prompt itself.
+    request = replace(request, reuse=not case.drafting.mtp)
+    varied = [replace(request, sampling=replace(request.sampling, seed=seed)) for seed in range(case.num_slots)]
+    before = engine.status()
+    generations = [*map(engine.submit, varied)]
+    answers = [[event.id for event in generation if isinstance(event, Token)] for generation in generations]
+    after = engine.status()
+    if [*request.prompt, *answers[0]] != truth:
+        raise StrataError(f"The case {case.name!r} changed the answer, which is a fault in Strata. Please report it.")
+    gained = {name: value - getattr(before.totals, name) for name, value in vars(after.totals).items()}
+    num_tokens, ms_each = gained["windows"] + gained["accepted"], 1e3 * case.num_slots / gained["windows"]
+    return Decoded(
+        tok_s=num_tokens / gained["decode_s"],
+        pass_ms=gained["decode_s"] * ms_each,
+        draft_ms=gained["draft_s"] * ms_each,
+        head_ms=gained["head_s"] * ms_each,
+        tokens_per_window=num_tokens / gained["windows"],
+        **{name: gained[name] for name in ("drafted", "accepted", "bets", "bets_won")},
+    )

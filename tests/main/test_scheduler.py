@@ -1,0 +1,193 @@
+import random
+from collections import Counter
+
+import pytest
+
+from strata.main.decoding import DecodingOptions
+from strata.main.picking import BadLogits
+from strata.main.scheduling.bets import Bets
+from tests.paper_model import POISON, VOCAB_SIZE, PaperEngine, ScriptedDrafter, checksum, continuation, tokens_of
+
+BETTING = DecodingOptions(pipeline_windows=2)
+
+
+def text(length, seed=0):
+    return random.Random(seed).choices(range(VOCAB_SIZE), k=length)
+
+
+def expected(answer):
+    request = answer.request
+    tokens = continuation(request.prompt, answer.max_length - len(request.prompt))
+    return tokens[: next((n + 1 for n, token in enumerate(tokens) if token in request.stop_ids), None)]
+
+
+def mixed_run(seed):
+    rng = random.Random(seed)
+    miss = rng.choice([0, 0.1, 0.5, 1])
+    engine = PaperEngine(
+        rng.randint(1, 4),
+        ScriptedDrafter(rng.randint(0, 7), lambda position: rng.random() < miss),
+        DecodingOptions(rng.choice([0, 1, 2, 2]), checkpoint_every=rng.choice([16, 100, 8192])),
+        max_context=rng.choice([70, 256]),
+        num_slots=rng.choice([1, 1, 2, 5]),
+        prefill=rng.choice([1, 7, 64, 512]),
+        num_checkpoints=rng.choice([0, 1, 2, 8]),
+        cache_tokens=rng.choice([0, 200]),
+    )
+    answers = []
+    for _ in range(12):
+        earlier = rng.choice(answers).tokens if answers and rng.random() < 0.7 else []
+        prompt = earlier[: rng.choice([None, rng.randint(0, len(earlier))])]
+        prompt += [POISON] * (rng.random() < 0.03) + text(rng.choice([0, 3, 40, 150]) or not prompt, rng.random())
+        prompt = prompt[: engine.options.max_context - rng.choice([1, 9, 30])]
+        options = {name: rng.random() < 0.8 for name in ("reuse", "draft", "hash_state")}
+        options |= {"stop_ids": text(rng.randint(0, 2), rng.random()), "boundaries": rng.sample(range(200), 3)}
+        answers.append(engine.submit(prompt, rng.randint(1, 40), **options))
+        for _ in range(rng.choice([0, 3, 15, 60])):
+            engine.tick()
+            if rng.random() < 0.02:
+                rng.choice(answers[-3:]).generation.cancel()
+            if rng.random() < 0.01:
+                engine.lose(keeps_checkpoints=rng.random() < 0.5)
+    engine.finish()
+    return engine, answers
+
+
+def test_any_mix_of_work_and_losses_gives_the_plain_answers():
+    seen = Counter()
+    for seed in range(250):
+        engine, answers = mixed_run(seed)
+        assert sorted(map(id, engine.scheduler.ended)) == sorted(map(id, answers)), seed
+        assert engine.slots.checkpoints == {held.id: held.length for held in engine.scheduler.store.checkpoints}, seed
+        for answer in answers:
+            tokens = tokens_of(answer.news)
+            seen[answer.end if isinstance(answer.end, str) else "failed"] += 1
+            if answer.end == "cancelled":
+                assert tokens == expected(answer)[: len(tokens)], seed
+            elif POISON in answer.request.prompt:
+                assert isinstance(answer.end, BadLogits), seed
+            else:
+                assert tokens == expected(answer), seed
+                assert len(tokens) == 1 + answer.num_windows + answer.num_accepted, seed
+                assert answer.state_hash == (checksum(answer.tokens[:-1]) if answer.request.hash_state else None), seed
+        totals = engine.scheduler.totals
+        seen.update(hits=totals.cache_hits, won=totals.bets_won, lost=totals.bets - totals.bets_won)
+    assert min(seen[kind] for kind in ("stop", "length", "cancelled", "failed", "hits", "won", "lost")) > 50, seen
+
+
+def test_a_commit_rides_on_the_next_window():
+    engine = PaperEngine(drafter=ScriptedDrafter(3, lambda position: position == 13))
+    engine.ask(text(10), 9, reuse=False)
+    spans = [piece.span for step in engine.steps for piece in step.pieces]
+    commits = [(s.position, s.num_rows, s.num_certain, s.num_accepted, s.num_dropped) for s in spans]
+    assert commits == [(0, 10, 10, 0, 0), (10, 4, 1, 0, 0), (13, 4, 1, 2, 1), (17, 1, 1, 3, 0), (18, 0, 0, 0, 0)]
+
+
+@pytest.mark.parametrize(("num_stages", "group_size"), [(1, 6), (2, 3), (3, 2)])
+def test_slots_travel_in_a_group_for_each_stage(num_stages, group_size):
+    engine = PaperEngine(num_stages, num_slots=6)
+    for seed in range(6):
+        engine.submit(text(5 + 30 * seed, seed), 100)
+        engine.tick()
+    engine.finish()
+    sizes = Counter(len(step.pieces) for step in engine.steps if step.kind == "window")
+    assert sizes[group_size] > 0.85 * sizes.total() and engine.most_in_flight >= num_stages
+
+
+@pytest.mark.parametrize("num_stages", [1, 3])
+def test_a_long_prompt_takes_turns_with_windows_and_lets_a_short_one_by(num_stages):
+    engine = PaperEngine(num_stages, num_slots=3, prefill=100)
+    talking = engine.submit(text(5), 500)
+    while not talking.num_generated:
+        engine.tick()
+    long = engine.submit(text(3000, 1), 1)
+    for _ in range(10):
+        engine.tick()
+    short = engine.submit(text(20, 2), 1)
+    while not short.end:
+        engine.tick()
+    assert long.num_sent < 2000
+    while not long.end:
+        engine.tick()
+    assert 10 <= talking.num_generated <= 35
+
+
+@pytest.mark.parametrize(("mode", "length", "num_chunks"), [(0, 200, 1), (1, 200, 4), (0, 2000, 4)])
+def test_chunks_overlap_in_the_stages(mode, length, num_chunks):
+    engine = PaperEngine(2, decoding=DecodingOptions(mode))
+    engine.ask(text(length), 1, reuse=False)
+    assert [step.kind for step in engine.steps] == ["chunk"] * num_chunks + ["commit"]
+    assert engine.most_in_flight == min(num_chunks, 3)
+
+
+def test_bets_follow_each_other_while_they_win_and_grow_rare_while_they_lose():
+    engine = PaperEngine(2, ScriptedDrafter(3, lambda position: False), BETTING)
+    engine.ask(text(5), 401)
+    assert Counter(step.kind for step in engine.steps)["window"] == 1 and engine.scheduler.totals.bets_won == 99
+    engine = PaperEngine(2, ScriptedDrafter(3, lambda position: True), BETTING)
+    engine.ask(text(5), 401)
+    assert engine.scheduler.totals.bets_won == 0 < engine.scheduler.totals.bets < 60
+
+
+def test_a_bet_needs_better_odds_where_one_stage_is_much_slower():
+    assert Bets().accepts(0.3, [1, 1]) and not Bets().accepts(0.15, [1, 1])
+    assert Bets().accepts(0.95, [1, 9]) and not Bets().accepts(0.8, [1, 9])
+
+
+def test_a_conversation_outlasts_many_side_requests():
+    engine = PaperEngine(max_context=9000, num_checkpoints=4, cache_tokens=1000)
+    prompt = text(8000)
+    for turn in range(5):
+        main = engine.ask(prompt, 20, boundaries=[len(prompt) - 3])
+        assert main.num_cached == (len(prompt) - 31 if turn else 0)
+        for seed in range(20):
+            engine.ask(text(200, f"{turn} {seed}"))
+        prompt = main.tokens + text(30, turn)
+
+
+def test_a_conversation_that_has_been_left_makes_room_in_the_end():
+    engine = PaperEngine(num_checkpoints=4)
+    left = engine.ask(text(1000))
+    for seed in range(1, 30):
+        engine.ask(text(200, seed))
+    assert engine.ask(left.tokens).num_cached == 0
+
+
+def test_several_conversations_take_turns_though_their_replies_come_back_rewritten():
+    engine, prompts = PaperEngine(num_checkpoints=8), [text(length, length) for length in (1500, 300, 700)]
+    for turn in range(8):
+        for index, prompt in enumerate(prompts):
+            answer = engine.ask(prompt, 10, boundaries=[len(prompt) - 3])
+            assert answer.num_cached == (len(prompt) - 43 if turn else 0)
+            prompts[index] = prompt[:-3] + text(43, turn)
+
+
+def test_prompts_that_share_an_opening_share_its_checkpoint():
+    engine, system = PaperEngine(), text(300)
+    cached = [engine.ask(system + text(50, seed), boundaries=[0, 300, 347]).num_cached for seed in range(1, 30)]
+    assert cached == [0] + [300] * 28
+    # With no turns given, the second prompt shows where they part.
+    engine = PaperEngine()
+    assert [engine.ask([*system, n, *text(50, n)]).num_cached for n in range(3)] == [0, 0, 300]
+
+
+def test_an_abandoned_prompt_resumes_where_it_stopped():
+    engine = PaperEngine(prefill=100)
+    first = engine.submit(text(1000), 1)
+    for _ in range(4):
+        engine.tick()
+    first.generation.cancel()
+    assert engine.ask(text(1000)).num_cached == 400 and first.end == "cancelled"
+
+
+@pytest.mark.parametrize(("keeps_checkpoints", "num_read_again"), [(True, 11), (False, 510)])
+def test_a_rebuild_starts_from_a_checkpoint_that_survived(keeps_checkpoints, num_read_again):
+    engine = PaperEngine()
+    answer = engine.submit(text(500), 20)
+    while answer.num_generated < 10:
+        engine.tick()
+    engine.lose(keeps_checkpoints)
+    engine.steps.clear()
+    engine.finish()
+    assert sum(len(p.tokens) for step in engine.steps if step.kind == "chunk" for p in step.pieces) == num_read_again
+    assert tokens_of(answer.news) == expected(answer)

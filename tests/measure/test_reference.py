@@ -1,5 +1,6 @@
+"""The reference against the outputs of other implementations, and against identities."""
+
 import dataclasses
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,9 +9,9 @@ from strata.measure.random_weights import random_tensor
 from strata.measure.synth import synthetic_model
 from strata.model.gguf_reader import open_gguf
 from strata.model.tensor_types import decode_rows
+from tests.gguf_bytes import fixture_path
 from tests.llama_reference import reference_logits
 
-FIXTURES = Path(__file__).resolve().parents[3] / "shared" / "fixtures" / "other-architectures"
 SMALL = "synth:llama-tiny,type=F32,layers=1,width=32,ffn=48"
 TOKENS = [5, 300, 17, 17, 411, 2]
 
@@ -22,12 +23,18 @@ def with_values(model, name, values):
     return dataclasses.replace(model, tensors={**model.tensors, name: tensor})
 
 
-@pytest.mark.skipif(not FIXTURES.is_dir(), reason=f"the golden logits are not in {FIXTURES}")
-def test_matches_transformers():
-    golden = np.load(FIXTURES / "golden.npz")
-    logits = reference_logits(open_gguf(FIXTURES / "llama-F32.gguf"), golden["tokens"])
+@pytest.mark.parametrize("name", ["llama", "qwen3", "qwen3moe", "qwen35moe"])
+def test_matches_transformers(name):
+    golden = np.load(fixture_path("other-architectures/golden.npz"))
+    logits = reference_logits(open_gguf(fixture_path(f"other-architectures/{name}-F32.gguf")), golden["tokens"])
     assert logits.dtype == np.float64
-    np.testing.assert_allclose(logits, golden["llama"], atol=1e-4, rtol=0)
+    np.testing.assert_allclose(logits, golden[name], atol=1e-4, rtol=0)
+
+
+def test_flash_next_matches_transformers():
+    golden = np.load(fixture_path("qwen4exp-tiny/golden.npz"))
+    logits = reference_logits(open_gguf(fixture_path("qwen4exp-tiny/qwen4exp-tiny-F16.gguf")), golden["tokens"])
+    np.testing.assert_allclose(logits, golden["logits"], atol=1e-4, rtol=0)
 
 
 def test_partial_rope_equals_full_rope_with_the_last_pairs_stopped():

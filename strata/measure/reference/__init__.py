@@ -1,0 +1,1 @@
+"""What the kernels must compute, in float64 NumPy. It shares no arithmetic and no layout with them."""

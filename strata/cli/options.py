@@ -28,13 +28,10 @@ def from_flags(kind: type[_Options], arguments: Namespace) -> _Options:
 
 
 def placement(arguments: Namespace) -> Placement:
-    num_local_workers = arguments.local_workers
-    if num_local_workers is None:
-        num_local_workers = 0 if arguments.remote_stage else max(len(arguments.layer_split), 1)
     return Placement(
         device=arguments.device,
         main_device=arguments.main_device,
-        num_local_workers=num_local_workers,
+        num_local_workers=arguments.local_workers,
         remote_stages=arguments.remote_stage,
         layer_split=arguments.layer_split,
         stage=from_flags(StageOptions, arguments),

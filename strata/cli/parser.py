@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from strata.cli.config import parse_with_config, read_config
-from strata.cli.flags import bench, certs, compiling, making, run, scoring, serve, slicing, worker
+from strata.cli.flags import bench, certs, compiling, doctor, making, planning, run, scoring, serve, slicing, worker
 from strata.errors import StrataError
 
 
@@ -20,6 +20,8 @@ _COMMANDS = (
     ("serve", "serve:serve", serve.add_serve, "serve chat apps and coding agents over HTTP"),
     ("worker", "worker:work", worker.add_worker, "serve a range of layers to a main process"),
     ("certs", "certs:make", certs.add_certs, "make the certificates of a cluster"),
+    ("plan", "planning:plan", planning.add_plan, "choose which layers go on which device"),
+    ("doctor", "doctor:examine", doctor.add_doctor, "check the devices, their kernels and the links"),
     ("slice", "slicing:write_slice", slicing.add_slice, "write a GGUF file of one worker's layers"),
     ("logpos", "scoring:logpos", scoring.add_logpos, "dump the log-probabilities at each position of a text"),
     ("kl", "scoring:compare", scoring.add_kl, "compare two dumps"),

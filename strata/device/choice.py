@@ -21,29 +21,58 @@ class Choice(NamedTuple):
     name: str
     description: str
     rank: int
+    target: Target
     open: Callable[[str], Device]
+
+    @property
+    def title(self) -> str:
+        return f"{self.name} ({self.description})"
 
 
 def target_of(name: str) -> Target:
     """What kernels must be compiled for to run on the device called `name`. A GPU need not be present."""
     backend = name.partition(":")[0]
-    return TARGETS[_GPU_TARGETS[backend]] if backend in _GPU_TARGETS else open_device(name).target
+    return TARGETS[_GPU_TARGETS[backend]] if backend in _GPU_TARGETS else choose(name).target
+
+
+def target_like(device_name: str) -> Target:
+    """One with the layouts of another machine's device, from the name under which it was opened."""
+    backend, _, form = device_name.partition(" ")[0].partition(":")
+    return TARGETS[_GPU_TARGETS.get(backend, "intel-gpu-on-cpu" if form == "intel-gpu" else "cpu-portable")]
 
 
 def open_device(name: str = "auto") -> Device:
+    choice = choose(name)
+    return choice.open(choice.title)
+
+
+def choose(name: str) -> Choice:
     """The device called `name`; for "auto", the largest NVIDIA card, else the largest Intel GPU, else the CPU."""
+    if "," in name:
+        raise StrataError(f"A worker or a head has one device, not the list {name!r}. Start a worker for each.")
     found: list[Choice] = []
-    for find in (_nvidia_cards, _intel_gpus, _cpu_forms):
+    for find in _FINDERS:
         choices = list(find())
         found += choices
         wanted = [choice for choice in choices if choice.name == name or (name == "auto" and choice.rank)]
         if wanted:
-            best = max(wanted, key=lambda choice: choice.rank)
-            return best.open(f"{best.name} ({best.description})")
-    listing = ", ".join(f"{choice.name} ({choice.description})" for choice in found)
+            return max(wanted, key=lambda choice: choice.rank)
+    listing = ", ".join(choice.title for choice in found)
     # Intel's CPU runtime fails to start from such a path, and says nothing.
     remedy = f"Use one of {listing}." if found else "Install Strata under a path with no space, or a GPU's driver."
     raise StrataError(f"There is no device {name!r}. {remedy}")
+
+
+def all_choices() -> list[Choice]:
+    return [choice for find in _FINDERS for choice in find()]
+
+
+def usable_devices() -> list[Choice]:
+    """Each device that "auto" could mean, once, with the CPU last."""
+    choices = [choice for choice in all_choices() if choice.rank]
+    # Both of Intel's back ends list the same cards.
+    has_level_zero = any(choice.name.startswith("level_zero") for choice in choices)
+    return [choice for choice in choices if not (has_level_zero and choice.name.startswith("opencl"))]
 
 
 def _nvidia_cards() -> Iterator[Choice]:
@@ -51,7 +80,7 @@ def _nvidia_cards() -> Iterator[Choice]:
         from strata.device.cuda import CudaDevice, find_cards
 
         for index, (description, num_bytes) in enumerate(find_cards()):
-            yield Choice(f"cuda:{index}", description, num_bytes, partial(CudaDevice, index=index))
+            yield Choice(f"cuda:{index}", description, num_bytes, TARGETS["nvidia"], partial(CudaDevice, index=index))
 
 
 def _intel_gpus() -> Iterator[Choice]:
@@ -63,7 +92,7 @@ def _intel_gpus() -> Iterator[Choice]:
             for index, gpu in enumerate(gpus):
                 rank = gpu.max_compute_units if gpu.max_compute_units >= _MIN_COMPUTE_UNITS else 0
                 opener = partial(SyclDevice, device=gpu, target=TARGETS["intel-gpu"])
-                yield Choice(f"{backend}:{index}", gpu.name, rank, opener)
+                yield Choice(f"{backend}:{index}", gpu.name, rank, TARGETS["intel-gpu"], opener)
 
 
 def _cpu_forms() -> Iterator[Choice]:
@@ -76,6 +105,10 @@ def _cpu_forms() -> Iterator[Choice]:
             targets = cpu_targets()
             forms = [target.name.removeprefix("cpu-").removesuffix("-on-cpu") for target in targets]
             description = f"{host.cpu_name()}, {cpu.max_compute_units} cores"
-            yield Choice("cpu", f"{description}, {forms[0]}", 1, partial(CpuDevice, device=cpu, target=targets[0]))
-            for form, target in zip(forms, targets, strict=True):
-                yield Choice(f"cpu:{form}", description, 0, partial(CpuDevice, device=cpu, target=target))
+            openers = [partial(CpuDevice, device=cpu, target=target) for target in targets]
+            yield Choice("cpu", f"{description}, {forms[0]}", 1, targets[0], openers[0])
+            for form, target, opener in zip(forms, targets, openers, strict=True):
+                yield Choice(f"cpu:{form}", description, 0, target, opener)
+
+
+_FINDERS = _nvidia_cards, _intel_gpus, _cpu_forms

@@ -1,6 +1,5 @@
 """A model's sizes, read from its metadata and checked."""
 
-import hashlib
 import math
 from dataclasses import dataclass
 from functools import partial
@@ -105,12 +104,3 @@ def read_geometry(model: ModelFile) -> Geometry:
 
 def unusable(model: ModelFile, reason: str) -> StrataError:
     return StrataError(f"Cannot run {model.source}: {reason}. Convert the model again, or use another file.")
-
-
-def fingerprint(model: ModelFile, geometry: Geometry) -> str:
-    """Tells models apart by their sizes, their tensors' types and one row of each, however they are cut into shards."""
-    digest = hashlib.sha256(repr(geometry).encode())
-    for name, tensor in sorted(model.tensors.items()):
-        digest.update(f"{name} {tensor.type.name} {tensor.shape}".encode())
-        digest.update(tensor.read_rows(tensor.num_rows // 2, tensor.num_rows // 2 + 1).tobytes())
-    return digest.hexdigest()[:16]

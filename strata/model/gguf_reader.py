@@ -7,11 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from strata.errors import StrataError
 from strata.model.file import SLICE_KEYS, ModelFile, Tensor
 from strata.model.gguf_header import TensorEntry, damaged, read_header
+from strata.model.rows import MappedRows
 from strata.model.shards import shard_names
 
 _SAME_RELEASE = "download all the shards again, from one release"
@@ -92,13 +91,7 @@ def _map_tensor(path: Path, data: mmap.mmap, start: int, entry: TensorEntry) -> 
             f"{path} is truncated or damaged: tensor {entry.name!r} ends at byte {end:,} "
             f"and the file has {len(data):,}; download or convert it again"
         )
-    rows = np.frombuffer(data, np.uint8, end - start, start).reshape(num_rows, row_bytes)
-
-    def read_rows(start: int, stop: int) -> np.ndarray:
-        assert 0 <= start <= stop <= num_rows, f"rows [{start}, {stop}) of {entry.name}, which has {num_rows}"
-        return rows[start:stop]
-
-    return Tensor(entry.name, entry.type, entry.shape, read_rows)
+    return Tensor(entry.name, entry.type, entry.shape, MappedRows(data, start, num_rows, row_bytes))
 
 
 def _open_siblings(given: _Shard, whole: bool) -> tuple[list[_Shard], list[str]]:

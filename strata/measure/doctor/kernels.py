@@ -1,0 +1,78 @@
+"""One device's memory, and each kind of kernel on it against its reference."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+import numpy as np
+
+from strata.device.device import Device
+from strata.device.plan import Buffer
+from strata.errors import StrataError, printable
+from strata.measure.doctor.finding import Finding, failure, passed, warning
+from strata.measure.random_weights import random_tensor
+from strata.measure.reference.cases import BLOCK_CASES, Case, experts_case
+from strata.measure.reference.comparison import Comparison
+from strata.model.projection import plan_widths
+from strata.worker.check import TOLERANCE, product_errors
+
+_MIB = 1 << 20
+_HEAD_TOLERANCE = 1e-4
+# Uneven, and longer than one segment of a sum.
+_MATRIX_SHAPE = 83, 768
+_REMEDY = "Update the driver, or try the card's other back end (level_zero or opencl). Do not serve from it as it is."
+
+
+def memory_findings(device: Device, reserve_mib: int, tested_mib: int) -> Iterator[Finding]:
+    """Every word gets another number before any is read back, which shows two pages that share their memory."""
+    free_mib = device.free_bytes() // _MIB
+    if free_mib <= reserve_mib:
+        text = f"{free_mib:,} MiB are free, and {reserve_mib:,} MiB are to stay so"
+        yield warning(text, "Stop the programs that use this device, or lower --vram-reserve-mib.")
+        return
+    count = min(tested_mib, free_mib - reserve_mib)
+    words = np.arange(_MIB // 8, dtype=np.uint64)
+
+    def pattern(index: int) -> list[np.ndarray]:
+        return [(words + np.uint64(index * len(words))) * np.uint64(0x9E3779B97F4A7C15)]
+
+    buffers = [Buffer(_MIB, partial(pattern, index)) for index in range(count)]
+    device.load(buffers)
+    found = np.empty_like(words)
+    num_wrong = sum(not np.array_equal(device.read(each, found), pattern(n)[0]) for n, each in enumerate(buffers))
+    if num_wrong:
+        remedy = "Reboot, undo any overclock and update the driver. If that does not help, the card is faulty."
+        yield failure(f"{num_wrong:,} of {count:,} MiB did not keep what was written", remedy)
+    else:
+        yield passed(f"{free_mib:,} MiB are free, and the {count:,} MiB tested keep what is written")
+
+
+def kernel_findings(device: Device, type_names: Sequence[str]) -> Iterator[Finding]:
+    for type_name in type_names:
+        yield _judged(f"{type_name} matrices", TOLERANCE, partial(_matrix_error, device, type_name))
+        yield from _layer_findings(device, experts_case(type_name), with_head=False)
+    for case in BLOCK_CASES:
+        yield from _layer_findings(device, case, with_head=True)
+
+
+def _matrix_error(device: Device, type_name: str) -> float:
+    tensor = random_tensor("weights", type_name, _MATRIX_SHAPE, 0, 1.0)
+    return float(np.max(list(product_errors(device, [tensor], plan_widths(64)).values())))
+
+
+def _layer_findings(device: Device, case: Case, with_head: bool) -> Iterator[Finding]:
+    comparison = Comparison(case)
+    for index, name in enumerate(case.layers):
+        yield _judged(name, case.tolerance, partial(comparison.layer_error, device, index))
+    if with_head:
+        yield _judged(f"the head of {case.architecture}", _HEAD_TOLERANCE, partial(comparison.head_error, device))
+
+
+def _judged(name: str, tolerance: float, measure: Callable[[], float]) -> Finding:
+    try:
+        error = measure()
+    except StrataError as refusal:
+        return failure(f"{name}: not run", str(refusal))
+    except Exception as fault:  # Each runtime has exceptions of its own, and any of them is the finding.
+        return failure(f"{name}: {printable(str(fault))}", _REMEDY)
+    text = f"{name}: error {error:.1e}, limit {tolerance:.0e}"
+    return passed(text) if error <= tolerance else failure(text, _REMEDY)

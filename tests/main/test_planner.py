@@ -1,0 +1,176 @@
+"""The planner's search against trying every split, its memory against real allocations, and its commands."""
+
+import json
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from itertools import combinations, pairwise
+
+import numpy as np
+import pytest
+
+from strata.cli import main
+from strata.device.choice import open_device
+from strata.errors import StrataError
+from strata.main.drafting import Drafter, DraftOptions, head_bytes
+from strata.main.head import Head
+from strata.main.placement import Placement, survey_cluster
+from strata.main.planner.cards import paper_cluster, parse_cards
+from strata.main.planner.plan import Planner
+from strata.measure.synth import synthetic_model
+from strata.model.architectures import Model
+from strata.worker.footprint import Footprints
+from strata.worker.speed import Speed
+from strata.worker.stage import DeviceStage, StageOptions
+from tests.command_line import TINY, run_json, strata, worker_daemon
+
+CUT = Model(synthetic_model("flash-next,layers=10,vocab=8192"))
+GREEDY = "--prompt", "Hello there", "--raw", "-n", 8, "--temp", 0, "--ignore-eos"
+
+
+def on_paper(*cards, model=CUT, **options):
+    stage = StageOptions(**options)
+    return paper_cluster(parse_cards(cards), stage, partial(head_bytes, model, stage=stage, options=DraftOptions()))
+
+
+def ranges(plan):
+    return [(stage.begin, stage.end) for stage in plan.stages]
+
+
+def planned(capsys, *arguments):
+    assert main(["plan", "--json", *map(str, arguments)]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_no_split_that_fits_is_predicted_to_be_faster(seed):
+    random = np.random.default_rng(seed)
+    cluster = on_paper(*["b70"] * (2 + seed % 3), num_slots=(1, 4, 16)[seed // 2])
+    sites = [
+        replace(site, free_bytes=int(random.uniform(6, 10) * 2**30), speed=Speed(*random.uniform(5e10, 1e12, 3), 5e-6))
+        for site in cluster.sites
+    ]
+    planner, rates = Planner(CUT, replace(cluster, sites=tuple(sites))), []
+    for cuts in combinations(range(1, 10), len(sites) - 1):
+        try:
+            rates.append(planner.given(list(pairwise([0, *cuts, 10]))).speed.batch_tok_s)
+        except StrataError as error:
+            assert "need" in str(error)
+    plan = planner.best()
+    assert plan.speed.batch_tok_s >= 0.98 * max(rates)
+    assert all(stage.memory.device_bytes <= stage.site.free_bytes for stage in plan.stages)
+
+
+def test_one_stream_fills_the_faster_card_and_a_batch_keeps_both_busy():
+    alone, batched = (Planner(CUT, on_paper("10:100", "10:200", num_slots=count)).best() for count in (1, 16))
+    fast = alone.stages[1]
+    one_more = Footprints(CUT, fast.site.target, fast.site.options).of(fast.begin - 1, 10)
+    assert fast.memory.device_bytes <= fast.site.free_bytes < one_more.device_bytes
+    assert alone.stages[0].end < batched.stages[0].end < 5
+
+
+def test_the_cpu_takes_only_the_layers_that_the_cards_cannot_hold():
+    assert [stage.site.device for stage in Planner(CUT, on_paper("b70", "cpu:64:50")).best().stages] == ["Arc Pro B70"]
+    cpu, card = Planner(CUT, on_paper("8:450", "cpu:64:50")).best().stages
+    assert cpu.site.device.startswith("CPU") and (cpu.begin, cpu.end, card.end) == (0, card.begin, 10)
+    with pytest.raises(StrataError, match=f"{cpu.end} of its 10 layers.*have no place, and need [0-9.]+ GiB more"):
+        Planner(CUT, on_paper("8:450")).best()
+
+
+def test_a_worker_that_was_started_with_a_range_keeps_it():
+    cluster = on_paper("b70", "b70", "b70")
+
+    def with_ranges(*layers):
+        sites = (replace(site, layers=own) for site, own in zip(cluster.sites, layers, strict=True))
+        return Planner(CUT, replace(cluster, sites=tuple(sites)))
+
+    assert ranges(with_ranges(None, (1, 3), None).best()) == [(0, 1), (1, 3), (3, 10)]
+    with pytest.raises(StrataError, match=r"No split suits.*card 1 has \[5, 10\)"):
+        with_ranges((5, 10), (0, 5), None).best()
+
+
+def test_the_whole_of_flash_next_is_planned_on_paper(capsys):
+    plan = planned(capsys, "synth:flash-next", "--cards", "2xb70", "--max-context", 65536)
+    assert [(stage["begin"], stage["end"]) for stage in plan["stages"]] == list(
+        pairwise([0, plan["stages"][0]["end"], 48])
+    )
+    assert 45e9 < sum(stage["weights_bytes"] for stage in plan["stages"]) < 48e9
+    assert plan["stages"][0]["memory_bytes"] + plan["head"]["memory_bytes"] < 32 * 2**30
+
+
+def test_the_draft_layer_takes_room_from_the_first_card(capsys):
+    arguments = "--cards", "b580,b580", "--layer-split", 1
+    without, with_mtp = (planned(capsys, f"synth:flash-next,layers=2,mtp={has}", *arguments) for has in (0, 1))
+    added = with_mtp["head"]["memory_bytes"] - without["head"]["memory_bytes"]
+    assert added > 5e8 and without["stages"][0]["free_bytes"] - with_mtp["stages"][0]["free_bytes"] == added
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--cards", "b99"], "--cards has 'b99'. Give a name"),
+        (["--cards", "24:0"], "--cards has '24:0'"),
+        (["--cards", "9999xb60"], "more than 32 cards"),
+        (["--cards", "5xb60"], "5 workers cannot share 4 layers"),
+        (["--cards", "b60,1:100"], "card 2 on GPU, 1 GiB, 100 GB/s has 0.0 MiB for layers"),
+        (["--cards", "1:100"], "The head and any draft layer need"),
+        (["--link-mbit", "100"], "--link-mbit goes with --cards"),
+        (["--device", "cpu,cpu", "--local-workers", "3"], "2 devices for 3 local workers"),
+    ],
+)
+def test_what_cannot_be_planned_is_refused_with_the_reason(capsys, arguments, message):
+    assert main(["plan", TINY, *arguments]) == 2
+    assert message in capsys.readouterr().err
+
+
+def allocated_by(load):
+    """What the runtime is really asked for, which includes the tables of prepared plans."""
+    with closing(open_device("cpu")) as device:
+        allocate, sizes = device._allocate, []
+        device._allocate = lambda num_bytes, *rest: sizes.append(num_bytes) or allocate(num_bytes, *rest)
+        load(device)
+        return sum(sizes)
+
+
+def test_the_memory_figures_are_within_a_twentieth_of_what_is_allocated():
+    model, drafting = Model(synthetic_model("flash-tiny,mtp=1")), DraftOptions(mtp=True)
+    options = StageOptions(num_slots=2)
+    plan = Planner(model, survey_cluster(model, Placement("cpu", None, 2, stage=options), drafting)).best()
+    assert len(plan.stages) == 2
+    for stage in plan.stages:
+        found = allocated_by(partial(DeviceStage, model, options=options, begin=stage.begin, end=stage.end))
+        assert stage.memory.device_bytes == pytest.approx(found, rel=0.05)
+    found = allocated_by(lambda device: Drafter(model, drafting, Head(model, device, 0, options.num_slots), options))
+    assert plan.cluster.head_bytes == pytest.approx(found, rel=0.05)
+
+
+@pytest.fixture(scope="module")
+def plain():
+    return run_json(TINY, *GREEDY, "--local-workers", 0)
+
+
+def test_open_workers_take_their_layers_from_the_plan(plain):
+    with worker_daemon(TINY) as first, worker_daemon(TINY) as second:
+        workers = f"{first.address},{second.address}"
+        done = strata("run", TINY, "--json", *GREEDY, "--remote-stage", workers, "--layer-split", "auto")
+    answer = json.loads(done.stdout)
+    assert (answer["tokens"], answer["state_hash"]) == (plain["tokens"], plain["state_hash"])
+    assert "Predicted tokens a second" in done.stderr
+    assert all(f"): worker {address}, on cpu" in done.stderr for address in workers.split(","))
+
+
+def test_a_list_of_devices_gives_each_a_loopback_worker(plain):
+    done = strata("run", TINY, "--json", *GREEDY, "--device", "cpu,cpu:avx2")
+    assert json.loads(done.stdout)["state_hash"] == plain["state_hash"]
+    first, second = (line for line in done.stderr.splitlines() if line.startswith("layers ["))
+    assert "on cpu (" in first and "on cpu:avx2 (" in second
+
+
+def test_a_slice_passes_the_handshake_and_one_of_other_weights_does_not(plain, tmp_path):
+    for name, model in (("same", TINY), ("tuned", f"{TINY},seed=1")):
+        assert main(["slice", model, "--stage-begin", "2", "-o", str(tmp_path / name)]) == 0
+    with worker_daemon(tmp_path / "same") as same, worker_daemon(tmp_path / "tuned") as tuned:
+        answer = run_json(TINY, *GREEDY, "--remote-stage", same.address, "--layer-split", "auto")
+        refusal = strata("run", TINY, *GREEDY, "--remote-stage", tuned.address, status=2).stderr
+    assert (answer["tokens"], answer["state_hash"]) == (plain["tokens"], plain["state_hash"])
+    assert f"{TINY},seed=1" in refusal and "fingerprint" in refusal

@@ -60,7 +60,7 @@ class Scores:
         shortlist may have missed one.
         """
         if count == 1:
-            return self._peaks.ids[row : row + 1], self._peaks.logits[row : row + 1]
+            return self._peaks.best(row)
         if count is not None:
             fields = self._shortlists[row]
             # No token outside the list beats the greatest third-best logit.
@@ -110,6 +110,3 @@ class Head:
             piece = rows[start : start + self.max_rows]
             scores = self.score(piece)
             yield from [scores.logits(row) for row in range(len(piece))]
-
-    def best(self, row: np.ndarray, count: int | None) -> tuple[np.ndarray, np.ndarray]:
-        return self.score(row[None]).best(0, count)

@@ -191,7 +191,7 @@ def _drawn_blocks(seed: Sequence[int], kind: TensorType, std: float, start: int,
     return blocks
 
 
-@dataclass
+@dataclass(eq=False)
 class _DrawnRows(RowSource):
     """Rows from a stream of their own."""
 
@@ -228,7 +228,7 @@ def _ring(seed: int, kind: TensorType, std: float, period: int) -> np.ndarray:
     return ring
 
 
-@dataclass
+@dataclass(eq=False)
 class _RingRows(RowSource):
     """Rows that go round a shared ring of blocks, from `offset` on. Reading them costs next to nothing.
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from strata.device.device import Device
 from strata.device.plan import Buffer, Kernel, Launch
 from strata.kernels.sizes import BLOCK
 from strata.model.builder import Builder
@@ -28,25 +29,25 @@ class DraftEntry:
         self._gains = Buffer.holding(np.concatenate(gains))
         first_gains = (values(f"{name}.weight", g.width) for name in first_norms)
         self._first_gains = Buffer.holding(np.array([np.ones(g.width, np.float32), *first_gains]))
+        self._embeddings = Buffer(0)
         # The matrix takes each stream as a row of its own, so it needs a pass with another count.
         self._streams: Workspace | None = None
 
-    def inputs(self, rows: Sequence[np.ndarray], embeddings: np.ndarray, are_drafted: bool) -> np.ndarray:
-        """What `Workspace.upload` takes for a pass."""
-        g = self._geometry
-        joined = np.empty((len(rows), g.row_width + g.width + BLOCK), np.float32)
-        joined[:, : g.row_width], joined[:, g.row_width : -BLOCK] = rows, embeddings
-        joined[:, -BLOCK:] = self._has_first_norms * (1 + are_drafted)
-        return joined
+    def upload(self, device: Device, embeddings: Sequence[np.ndarray], are_drafted: bool) -> None:
+        """The embedding of the token that follows each row of a pass."""
+        marked = np.empty((len(embeddings), self._geometry.width + BLOCK), np.float32)
+        marked[:, :-BLOCK], marked[:, -BLOCK:] = embeddings, self._has_first_norms * (1 + are_drafted)
+        device.write(self._embeddings, marked)
 
     def launches(self, work: Workspace, width: int) -> Iterator[Launch]:
         g, num_columns = self._geometry, width * self._geometry.num_streams
         streams = self._streams = self._streams or Workspace(work.target, g.width, 1)
+        self._embeddings.num_bytes = max(self._embeddings.num_bytes, 4 * width * (g.width + BLOCK))
         for encoding, out, panel in streams.inputs(num_columns, self._projection):
             yield work.grouped(
                 Kernel.of("draft_entry.join", encoding=encoding),
                 2 * num_columns,
-                *(work.rows, work.table_rows(g.width + BLOCK), work.hidden, self._first_gains, self._gains),
+                *(work.rows, self._embeddings, work.hidden, self._first_gains, self._gains),
                 *(streams.rows, out, g.num_streams, g.width, g.epsilon, panel),
             )
         yield from streams.multiply(self._projection, num_columns, work.hidden)

@@ -15,17 +15,19 @@ _RECORD = np.dtype([("logit", np.float32), ("id", np.int32), ("total", np.float3
 
 
 class RowPeaks:
-    """`ids` and `logits` have each row's best, the lower id among equals. The logit is NaN if any is not finite."""
-
     def __init__(self, records: np.ndarray) -> None:
-        self._records = records
-        best = records[np.arange(len(records)), records["logit"].argmax(axis=1)]
-        self.ids, self.logits = best["id"], best["logit"]
+        self._logits, self._ids, self._totals = records["logit"], records["id"], records["total"]
+
+    def best(self, row: int) -> tuple[np.ndarray, np.ndarray]:
+        """The row's best id, the lower among equals, and its logit, as arrays. That is NaN if any is not finite."""
+        index = self._logits[row].argmax()
+        return self._ids[row, index : index + 1], self._logits[row, index : index + 1]
 
     def log_total(self, row: int) -> float:
         """The logarithm of the sum of exp(logit)."""
-        records, peak = self._records[row], float(self.logits[row])
-        return peak + math.log((np.exp(records["logit"].astype(np.float64) - peak) * records["total"]).sum())
+        logits = self._logits[row].astype(np.float64)
+        peak = float(logits[logits.argmax()])
+        return peak + math.log((np.exp(logits - peak) * self._totals[row]).sum())
 
 
 class Peaks:

@@ -58,8 +58,7 @@ def test_peaks_give_the_best_with_ties_to_the_lower_id_and_the_log_of_the_total(
     logits = np.random.default_rng(0).integers(-400, -1, (3, sum(counts))).astype(np.float32) / 8
     logits[1, -1] = -0.125
     found = peaks(form, *np.hsplit(logits, np.cumsum(counts)[:-1]))
-    np.testing.assert_array_equal(found.ids, logits.argmax(axis=1))
-    np.testing.assert_array_equal(found.logits, logits.max(axis=1))
+    assert [found.best(row) for row in range(3)] == [(row.argmax(), row.max()) for row in logits]
     expected = np.logaddexp.reduce(logits.astype(np.float64), axis=1)
     np.testing.assert_allclose([found.log_total(row) for row in range(3)], expected, rtol=0, atol=1e-6)
 
@@ -69,4 +68,5 @@ def test_peaks_give_the_best_with_ties_to_the_lower_id_and_the_log_of_the_total(
 def test_a_logit_that_is_not_finite_spoils_its_rows_peak_alone(form, fault):
     logits = np.zeros((2, 5000), np.float32)
     logits[1, 3001] = fault
-    assert np.isnan(peaks(form, logits).logits).tolist() == [False, True]
+    found = peaks(form, logits)
+    assert [np.isnan(found.best(row)[1]) for row in range(2)] == [False, True]

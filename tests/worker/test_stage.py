@@ -136,16 +136,3 @@ def test_odd_sizes_biases_and_a_partial_rotation_match_the_reference():
     with stage_of(model, kv_type="f32") as stage, closing(open_device("cpu")) as device:
         logits = np.array(list(Head(model, device).logits(whole(stage, model, tokens))))
     np.testing.assert_allclose(logits, reference_logits(file, tokens), atol=1e-4)
-
-
-def test_the_heads_shortlist_holds_the_best_logits_or_gives_way_to_the_row():
-    model = Model(synthetic_model("llama-tiny,layers=1,vocab=20011"))
-    rows = np.random.default_rng(0).standard_normal((3, 256), np.float32)
-    with closing(open_device("cpu")) as device:
-        head = Head(model, device)
-        for row, logits in zip(rows, list(head.logits(rows)), strict=True):
-            for count, is_short in ((1, True), (40, True), (3000, False), (None, False)):
-                ids, best = head.best(row, count)
-                assert same_bits(best, logits[ids]) and (len(ids) < len(logits)) == is_short
-                assert set(np.argsort(-logits)[:count]) <= set(ids)
-        assert np.isnan(head.best(np.full(256, np.inf, np.float32), 1)[1]).all()

@@ -149,7 +149,7 @@ class Drafter:
         if proposal.layer_limit <= 0 or not layer.can_begin(ask.slot, ask.tokens):
             return False
         if proposal.layer_pays():
-            return self._chance_of_assumed(ask) >= _HOPELESS
+            return proposal.min_p is not None or self._chance_of_assumed(ask) >= _HOPELESS
         slot = self._slots[ask.slot]
         slot.num_skipped += not ask.bet
         return not ask.bet and slot.num_skipped % _PROBE_WINDOWS == 0

@@ -4,15 +4,18 @@ Entry j joins the last layer's row at position j to token j + 1, and predicts to
 the host, and its entry stays uncertain, because a checkpoint that ends with that row may go on with any token.
 """
 
+from collections import OrderedDict
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 
 from strata.device.device import Device
 from strata.device.replay import Plans
+from strata.kernels.sizes import MAX_UNCERTAIN_ROWS
 from strata.link.batch import Span
 from strata.main.drafting.layout import DraftLayout
 from strata.model.projection import MAX_WINDOW
@@ -23,6 +26,14 @@ Pick = tuple[int, float]
 
 # Rows wait for a step until there are this many.
 _MAX_WAITING = 64
+_MAX_EMBEDDED = 2048
+
+
+class _Entry(NamedTuple):
+    """`place` is its row in a pass."""
+
+    place: int
+    position: int
 
 
 @dataclass
@@ -48,8 +59,9 @@ class DraftLayer:
         self._slots = [_Slot() for _ in range(self._states.slots.num_slots)]
         # From the least recently used on.
         self._saved: dict[int, _Slot] = {}
-        # Where each slot's newest row lies in the latest step.
-        self._newest: dict[int, int] = {}
+        # Each slot's last entry in the latest step.
+        self._newest: dict[int, _Entry] = {}
+        self._embedded: OrderedDict[int, np.ndarray] = OrderedDict()
 
     def restore(self, slot: int, checkpoint: int) -> None:
         """Start the slot as that checkpoint, or empty if it is not here."""
@@ -91,7 +103,7 @@ class DraftLayer:
 
     def begin(self, texts: Mapping[int, Sequence[int]]) -> list[Pick]:
         """For each slot's tokens, the one that follows. This drops the entries of earlier drafts."""
-        spans, rows, next_tokens = [], [], list[int]()
+        spans, pieces, rows, next_tokens = [], [], [], list[int]()
         for slot, tokens in texts.items():
             assert self.can_begin(slot, tokens)
             held = self._slots[slot]
@@ -99,39 +111,44 @@ class DraftLayer:
             held.tokens, held.num_admitted = tokens, len(tokens)
             if len(held.waiting) > MAX_WINDOW + self._has_uncertain(slot):
                 self._store(slot)
-            spans.append(self._span(slot, with_newest=True))
+            span = self._settle(slot)
+            # Taking room for the longest chain at once keeps the bookkeeping out of the further steps.
+            room = min(MAX_UNCERTAIN_ROWS, self._states.slots.max_context - span.position - span.num_rows)
+            spans.append(replace(span, num_rows=span.num_rows + room))
+            pieces.append(Span(slot, span.position, len(held.waiting), 0, 0))
             rows += held.waiting
             next_tokens += tokens[-len(held.waiting) :]
             del held.waiting[:-1]
-        return self._step(spans, rows, next_tokens, are_drafted=False)
+        with self._applied(spans):
+            return self._step(pieces, rows, next_tokens, are_drafted=False)
 
     def extend(self, tokens: Mapping[int, int]) -> list[Pick]:
         """For some of the latest step's slots, what would follow if the given token came next."""
-        places = [self._newest[slot] for slot in tokens]
+        places = [self._newest[slot].place for slot in tokens]
         first = min(places)
         hidden = self._layout.work.download(self._device, first, max(places) + 1)
-        spans = [Span(slot, self._states.slots.length(slot), 1, 0, 0) for slot in tokens]
+        spans = [Span(slot, self._newest[slot].position + 1, 1, 0, 0) for slot in tokens]
         return self._step(spans, [hidden[place - first] for place in places], [*tokens.values()], are_drafted=True)
 
     def logits(self, slot: int) -> np.ndarray:
         """Those behind the slot's pick in the latest step."""
-        return self._layout.vocabulary.logits(self._device, self._newest[slot])
+        return self._layout.vocabulary.logits(self._device, self._newest[slot].place)
 
     def _has_uncertain(self, slot: int) -> bool:
         return self._states.slots.length(slot) > self._states.slots.num_certain(slot)
 
-    def _span(self, slot: int, *, with_newest: bool) -> Span:
-        """For the slot's waiting rows. One whose entry was made while it was the newest stops waiting instead."""
+    def _settle(self, slot: int) -> Span:
+        """Drops the drafts, and takes all waiting rows but the newest. The first may have its entry already."""
         waiting, slots = self._slots[slot].waiting, self._states.slots
         num_accepted = int(self._has_uncertain(slot) and len(waiting) > 1)
         del waiting[:num_accepted]
         position, count = slots.num_certain(slot) + num_accepted, len(waiting) - 1
-        return Span(slot, position, count + with_newest, count, 0, num_accepted, slots.length(slot) - position)
+        return Span(slot, position, count, count, 0, num_accepted, slots.length(slot) - position)
 
     def _store(self, slot: int) -> None:
         """Make the entries of all waiting rows but the newest, with no picks."""
         held, size = self._slots[slot], self._layout.chunk_rows
-        span = self._span(slot, with_newest=False)
+        span = self._settle(slot)
         next_tokens = held.tokens[held.end - span.num_rows : held.end]
         with self._applied([span]):
             for start in range(0, span.num_rows, size):
@@ -143,16 +160,30 @@ class DraftLayer:
         held.waiting = [held.waiting[-1].copy()]
 
     def _step(self, spans: list[Span], rows: list[np.ndarray], tokens: list[int], *, are_drafted: bool) -> list[Pick]:
-        with self._applied(spans):
-            self._upload(spans, rows, tokens, are_drafted=are_drafted)
-            self._plans.replay(len(rows))
+        assert all(span.position + span.num_rows <= self._states.slots.length(span.slot) for span in spans)
+        self._upload(spans, rows, tokens, are_drafted=are_drafted)
+        self._plans.replay(len(rows))
         ends = accumulate(span.num_rows for span in spans)
-        self._newest = {span.slot: end - 1 for span, end in zip(spans, ends, strict=True)}
-        return self._layout.vocabulary.picks(self._device, len(rows), self._newest.values())
+        self._newest = {
+            s.slot: _Entry(end - 1, s.position + s.num_rows - 1) for s, end in zip(spans, ends, strict=True)
+        }
+        return self._layout.vocabulary.picks(self._device, len(rows), [entry.place for entry in self._newest.values()])
 
     def _upload(self, spans: list[Span], rows: list[np.ndarray], tokens: Sequence[int], *, are_drafted: bool) -> None:
-        inputs = self._layout.entry.inputs(rows, decode_picked_rows(self._layout.embedding, tokens), are_drafted)
-        self._layout.work.upload(self._device, inputs, self._states.places(spans))
+        self._layout.entry.upload(self._device, self._embed(tokens), are_drafted)
+        self._layout.work.upload(self._device, np.array(rows), self._states.places(spans))
+
+    def _embed(self, tokens: Sequence[int]) -> Sequence[np.ndarray]:
+        """Decoding a row is the slowest part of a step on the host, so the latest ones are kept."""
+        known = self._embedded
+        if new := [token for token in set(tokens) if token not in known]:
+            known.update(zip(new, map(np.copy, decode_picked_rows(self._layout.embedding, new)), strict=True))
+        for token in tokens:
+            known.move_to_end(token)
+        rows = [known[token] for token in tokens]
+        while len(known) > _MAX_EMBEDDED:
+            known.popitem(last=False)
+        return rows
 
     def _order(self, span: Span) -> None:
         """Carry out a span that has no rows."""

@@ -70,7 +70,7 @@ class DraftVocabulary:
         """For each of those `rows` of a pass, its likeliest token and that one's probability among these tokens."""
         peaks, picks = self._peaks.read(device, num_rows), []
         for row in rows:
-            index, logit = int(peaks.ids[row]), float(peaks.logits[row])
+            index, logit = (each.item() for each in peaks.best(row))
             if math.isnan(logit):  # A damaged draft layer costs its drafts, and no more.
                 picks.append((0, 0.0))
             else:

@@ -167,8 +167,8 @@ def encode_refusal(reason: str) -> bytes:
     return pb.Reply(refusal=pb.Refusal(reason=printable(reason))).SerializeToString()
 
 
-def encode_wait(reason: str) -> bytes:
-    return pb.Reply(wait=pb.Wait(reason=reason)).SerializeToString()
+def encode_wait(reason: str, is_loading: bool = False) -> bytes:
+    return pb.Reply(wait=pb.Wait(reason=reason, is_loading=is_loading)).SerializeToString()
 
 
 def _expect(message: _Envelope, kind: str) -> None:

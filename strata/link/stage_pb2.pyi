@@ -235,7 +235,9 @@ class Refusal(_message.Message):
     def __init__(self, reason: _Optional[str] = ...) -> None: ...
 
 class Wait(_message.Message):
-    __slots__ = ("reason",)
+    __slots__ = ("reason", "is_loading")
     REASON_FIELD_NUMBER: _ClassVar[int]
+    IS_LOADING_FIELD_NUMBER: _ClassVar[int]
     reason: str
-    def __init__(self, reason: _Optional[str] = ...) -> None: ...
+    is_loading: bool
+    def __init__(self, reason: _Optional[str] = ..., is_loading: bool = ...) -> None: ...

@@ -24,7 +24,7 @@ _Result = TypeVar("_Result")
 
 
 class StillBusy(StageLost):
-    """The worker is there, but was not ready in time."""
+    """The worker is there with its stage, which is finishing a batch. It should not be given up."""
 
 
 def parse_addresses(texts: Sequence[str]) -> list[Address]:
@@ -42,7 +42,7 @@ def await_reply(connection: Connection, link: LinkOptions, deadline: float = mat
     while reply.HasField("wait"):
         reason = printable(reply.wait.reason)
         if reason and time.monotonic() > deadline:
-            raise StillBusy(f"{reason}.")
+            raise (StageLost if reply.wait.is_loading else StillBusy)(f"{reason}.")
         if reason and reason != told and deadline == math.inf:
             log.info("waiting for worker %s: %s", connection.address, told := reason)
         reply = messages.parse(pb.Reply, connection.receive(math.inf))

@@ -115,14 +115,16 @@ class _Worker:
         return self._address is not None
 
     def address(self) -> Address:
-        if self._address is None:
-            raise StageLost(self.error or "it is starting again.")
-        return self._address
+        if self._address:
+            return self._address
+        error = self.error
+        if error and time.monotonic() > self._started_at + _RESTART_S:
+            self.failed()
+        raise StageLost(error or "it is starting again.")
 
-    def failed(self, is_busy: bool) -> None:
+    def failed(self) -> None:
         with self._lock:
-            is_starting = not self.is_ready and (not self.error or time.monotonic() < self._started_at + _RESTART_S)
-            if is_busy or is_starting or self._is_dismissed:
+            if self._is_dismissed:
                 return
             log.warning("restarting %s", self.name)
             self._kill()

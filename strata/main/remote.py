@@ -49,8 +49,8 @@ class Sites(Protocol):
     def address(self) -> Address:
         """The one to try now. Raises StageLost while there is none."""
 
-    def failed(self, is_busy: bool) -> None:
-        """That one was of no use. A busy worker is there, but not ready yet."""
+    def failed(self) -> None:
+        """That one was of no use."""
 
 
 class _Rota:
@@ -66,7 +66,7 @@ class _Rota:
     def address(self) -> Address:
         return self._addresses[0]
 
-    def failed(self, is_busy: bool) -> None:
+    def failed(self) -> None:
         self._addresses.rotate(-1)
 
 
@@ -82,11 +82,12 @@ class RemoteStage:
     def __init__(self, sites: Sites, wanted: StageInfo, link: LinkOptions) -> None:
         self.name, self.address = sites.name, sites.address()
         self.timing, self.compute_s, self.link_s = Timing(), 0.0, 0.0
-        self._sites, self._link = sites, link
+        self._sites, self.options = sites, link
         self._hello = Hello(wanted, secrets.randbits(64), 0, link.row_type)
         self._unanswered: deque[tuple[Batch, float]] = deque()
         self._answered_at = 0.0
         self._failure: str | None = None
+        self._standby_faults: dict[str, str] = {}
         self._closed = threading.Event()
         self._dial(self.address)
 
@@ -99,6 +100,11 @@ class RemoteStage:
     def run(self, batch: Batch) -> np.ndarray:
         self.send(batch)
         return self.receive()
+
+    def run_timed(self, batch: Batch) -> tuple[np.ndarray, Mapping[str, float]]:
+        """As `run`, with the seconds that the worker spent in each kernel."""
+        self.send(batch, timed=True)
+        return self.receive(), self.timing.kernels
 
     def send(self, batch: Batch, timed: bool = False) -> None:
         """Start a batch without waiting for earlier ones. Its rows must not change until it has been received."""
@@ -115,7 +121,7 @@ class RemoteStage:
         """The returned rows of the oldest unanswered batch. One thread may wait here while another sends."""
         self._check_linked()
         batch, sent_at = self._unanswered.popleft()
-        connection, timeout_s = self._connection, self._link.batch_limit_s(len(batch.rows))
+        connection, timeout_s = self._connection, self.options.batch_limit_s(len(batch.rows))
         try:
             reply = messages.parse(pb.Reply, connection.receive(timeout_s))
             is_refused = reply.HasField("refusal")
@@ -140,7 +146,7 @@ class RemoteStage:
         assert not self._unanswered
         self._connection.send([messages.encode_inspect(slot)])
         try:
-            return messages.decode_digests(messages.parse(pb.Reply, self._connection.receive(self._link.batch_s)))
+            return messages.decode_digests(messages.parse(pb.Reply, self._connection.receive(self.options.batch_s)))
         except BaseException as error:
             raise self._lose(error) from None
 
@@ -153,16 +159,16 @@ class RemoteStage:
         deadline = time.monotonic() + timeout_s
         self.drop("the link is being made anew.")
         while not self._closed.is_set():
+            name = self._sites.name
             try:
                 return self._attempt(deadline)
             except StrataError as error:
-                # The log and /health should name the worker that was lost, and not a standby that could not help.
-                if self._sites.name == self.name:
+                # /health should name the worker that was lost, and not a standby that could not help.
+                if name == self.name:
                     self._failure = str(error)
-                else:
-                    log.debug("%s: %s", self._sites.name, error)
-                if not self._closed.is_set():
-                    self._sites.failed(isinstance(error, StillBusy))
+                elif self._standby_faults.get(name) != str(error):
+                    self._standby_faults[name] = str(error)
+                    log.warning("no help from standby %s: %s", name, error)
             if time.monotonic() >= deadline:
                 break
             self._closed.wait(_RETRY_S)
@@ -180,16 +186,17 @@ class RemoteStage:
 
     def await_link(self, deadline: float = float("inf")) -> bool:
         """Finish the handshake that was begun. True if the worker has kept its checkpoints."""
-        self._answer = await_hello(self._connection, self._hello, self._link, deadline)
+        self._answer = await_hello(self._connection, self._hello, self.options, deadline)
         has_kept = self._answer.state_id == self._hello.state_id
         self.info, self._hello = self._answer.stage, replace(self._hello, state_id=self._answer.state_id)
         self.name, self.address = self._sites.name, self._connection.address
         self._unanswered.clear()
+        self._standby_faults.clear()
         self._failure = None
         return has_kept
 
     def _dial(self, address: Address) -> None:
-        self._connection = Connection(address, self._link)
+        self._connection = Connection(address, self.options)
         if self._closed.is_set():
             self._connection.close()
         self._connection.send([messages.encode_hello(pb.Request, self._hello)])
@@ -198,9 +205,11 @@ class RemoteStage:
         self._dial(self._sites.address())
         try:
             # A worker that is loading must not keep a standby from its turn.
-            return self.await_link(min(deadline, time.monotonic() + self._link.connect_s))
-        except BaseException:
+            return self.await_link(min(deadline, time.monotonic() + self.options.connect_s))
+        except BaseException as error:
             self._connection.close()
+            if not (isinstance(error, StillBusy) or self._closed.is_set()):
+                self._sites.failed()
             raise
 
     def _lose(self, error: BaseException) -> BaseException:

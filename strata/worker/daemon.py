@@ -50,7 +50,8 @@ def serve(source: StageSource, options: DaemonOptions, link: LinkOptions, on_rea
     The port is claimed before anything is loaded. `on_ready` gets HOST:PORT once a main process can be served.
     """
     silence_s = link.silence_s or 0
-    resident, watchdog = Resident(source), Watchdog(link)
+    watchdog = Watchdog(link)
+    resident = Resident(source, watchdog)
     tenancy = Tenancy(challenge_s=silence_s / 2 or link.connect_s, fence_s=silence_s)
     is_ready = False
     public = dict.fromkeys((health.CHECK_METHOD, health.WATCH_METHOD), partial(health.answer, lambda: is_ready))

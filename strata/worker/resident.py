@@ -15,6 +15,7 @@ from strata.errors import StrataError
 from strata.link.batch import Batch, Span, Stage, StageInfo
 from strata.link.handshake import check_worker
 from strata.link.offer import Offer
+from strata.worker.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
 
@@ -53,8 +54,8 @@ class StageSource(Protocol):
 class Resident:
     """Slow work runs in the thread that calls `work`, where a signal can cut it short. Batches run in their link's."""
 
-    def __init__(self, source: StageSource) -> None:
-        self.source = source
+    def __init__(self, source: StageSource, watchdog: Watchdog) -> None:
+        self.source, self._watchdog = source, watchdog
         self.opened: Future[None] = Future()
         self.opened.set_running_or_notify_cancel()
         # Both are None while the stage is being replaced.
@@ -122,14 +123,19 @@ class Resident:
         with self._lock:
             check()
             assert self._stage
+            self._watchdog.begin(len(batch.rows))
             try:
-                return self._stage.run_timed(batch) if is_timed else (self._stage.run(batch), {})
+                result = self._stage.run_timed(batch) if is_timed else (self._stage.run(batch), {})
             except StrataError:
                 raise
             except Exception:
                 # A batch that was cut short may have left half of a checkpoint.
                 self._state_id = 0
                 raise
+            finally:
+                self._watchdog.end()
+            self._watchdog.note_success(len(batch.rows))
+            return result
 
     def digests(self, slot: int, check: Callable[[], None]) -> list[bytes]:
         with self._lock:

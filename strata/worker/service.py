@@ -96,7 +96,6 @@ class Service:
                 continue
             batch = messages.decode_batch(request, stream.receive, link)
             start = time.perf_counter()
-            self._watchdog.begin(len(batch.rows))
             try:
                 rows, kernel_s = self._resident.run(batch, request.batch.is_timed, check)
             except StrataError as error:
@@ -105,19 +104,16 @@ class Service:
                 replies = iter([messages.encode_refusal(str(error))])
             else:
                 replies = messages.encode_result(rows, link, time.perf_counter() - start, kernel_s)
-            finally:
-                self._watchdog.end()
             # One result leaves while the next is computed. More would pile up behind a slow link.
             stream.flush()
             stream.send(replies)
-            self._watchdog.note_success(len(batch.rows))
 
 
 def _await(stream: ServerStream, future: Future[_Result], reason: str) -> _Result:
     """Saying so again and again shows when the main process has gone, and lets it count the time."""
     try:
         while not wait([future], _WAIT_S).done:
-            stream.send([messages.encode_wait(reason)])
+            stream.send([messages.encode_wait(reason, is_loading=reason == _LOADING)])
             stream.flush()
     except StreamEnded:
         future.cancel()

@@ -3,7 +3,7 @@
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 
 import grpc
@@ -65,6 +65,17 @@ def test_relinking_discards_slots_and_batches_and_keeps_checkpoints(worker):
         stage.run(RESTORE)
     with pytest.raises(StageLost, match="closed"):
         stage.relink(PATIENCE_S)
+
+
+def test_a_worker_that_is_finishing_a_batch_is_not_left_for_a_standby(worker):
+    with running_worker() as spare, connect(worker.address, standbys=(spare.address,)) as stage:
+        stage.run(SAVE)
+        slow = hanging(1.5)
+        stage.send(replace(slow, spans=(replace(slow.spans[0], slot=2),)))
+        assert worker.stdout.readline() == "hanging\n"
+        with suppress(StageLost):
+            stage.relink(0)
+        assert stage.relink(PATIENCE_S) and str(stage.address) == worker.address
 
 
 def test_checkpoints_are_not_kept_across_another_main_process_or_a_failure(worker):

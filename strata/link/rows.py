@@ -1,7 +1,8 @@
 """Rows as the bytes of messages.
 
 Rows cross in pieces. A batch of any size then stays under gRPC's message limit, protobuf's copies stay in the
-processor's cache, and the receiver fills one array that is its own.
+processor's cache, and the receiver fills one array that is its own. A window is a single piece, and takes a short cut:
+after a pass has emptied the caches, every further NumPy routine that it touches costs tens of microseconds.
 """
 
 from collections.abc import Callable, Iterator
@@ -12,11 +13,15 @@ from strata.errors import StrataError
 
 PIECE_BYTES = 1 << 20
 
-_WIRE_TYPES = {"f32": np.dtype("<f4"), "bf16": np.dtype("<u2")}
+_FLOAT = np.dtype("<f4")
+_WIRE_TYPES = {"f32": _FLOAT, "bf16": np.dtype("<u2")}
 
 
 def pieces(rows: np.ndarray, row_type: str) -> Iterator[bytes]:
     """At least one piece, and each made only when it is taken."""
+    if row_type == "f32" and rows.dtype == _FLOAT and rows.nbytes <= PIECE_BYTES:
+        yield rows.tobytes()
+        return
     values = np.ascontiguousarray(rows, "<f4").reshape(-1)
     step = PIECE_BYTES // _WIRE_TYPES[row_type].itemsize
     for start in range(0, values.size or 1, step):
@@ -26,6 +31,8 @@ def pieces(rows: np.ndarray, row_type: str) -> Iterator[bytes]:
 
 def join(piece: bytes, next_piece: Callable[[], bytes], num_rows: int, row_width: int, row_type: str) -> np.ndarray:
     """The float32 rows that begin with `piece`."""
+    if row_type == "f32" and len(piece) == 4 * num_rows * row_width:
+        return np.ndarray((num_rows, row_width), _FLOAT, bytearray(piece))
     wire_type = _WIRE_TYPES[row_type]
     try:
         rows = np.empty((num_rows, row_width), np.float32)

@@ -36,7 +36,9 @@ class Stream:
 
     def __init__(self, start: Callable[[tuple[Any, ...], int], bool], poll: Callable[[], Any], call: Any) -> None:
         self._start, self._poll, self._call = start, poll, call
-        self._changed = threading.Condition(threading.Lock())
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
+        self._num_waiting = 0
         self._due = {_OPEN, _END}
         self._is_polled = self._is_pumped = self._is_broken = False
         self._outbox: deque[Iterator[bytes]] = deque()
@@ -46,7 +48,7 @@ class Stream:
 
     def send(self, messages: Iterable[bytes]) -> None:
         """Queue the messages and return. They are taken one by one as the link has room, or never if it has ended."""
-        with self._changed:
+        with self._lock:
             self._outbox.append(iter(messages))
             self._send_next()
             if self._next_out is not None and not self._is_pumped:
@@ -55,13 +57,13 @@ class Stream:
 
     def flush(self) -> None:
         """Wait until all that was queued has left."""
-        with self._changed:
+        with self._lock:
             self._drive(lambda: _SEND not in self._due)
             if self._is_broken or _END not in self._due:
                 raise self._ending
 
     def receive(self) -> bytes:
-        with self._changed:
+        with self._lock:
             if _RECEIVE not in self._due:
                 self._begin(_RECEIVE, cygrpc.ReceiveMessageOperation(0))
             self._drive(lambda: _RECEIVE not in self._due)
@@ -77,14 +79,14 @@ class Stream:
 
     def close(self) -> None:
         self.cancel()
-        with self._changed:
+        with self._lock:
             self._drive(lambda: not self._due)
 
     def _await_status(self) -> None:
         self._drive(lambda: _END not in self._due)
 
     def _pump(self) -> None:
-        with self._changed:
+        with self._lock:
             self._drive(lambda: self._next_out is None)
             self._is_pumped = False
 
@@ -110,16 +112,19 @@ class Stream:
         """With the lock held, handle events until `is_done`. One thread polls, and any others wait for its news."""
         while not is_done():
             if self._is_polled:
+                self._num_waiting += 1
                 self._changed.wait()
                 continue
             self._is_polled = True
-            self._changed.release()
+            self._lock.release()
             try:
                 event = self._poll()
             finally:
-                self._changed.acquire()
+                self._lock.acquire()
                 self._is_polled = False
-                self._changed.notify_all()
+                if self._num_waiting:
+                    self._num_waiting = 0
+                    self._changed.notify_all()
             self._handle(event)
 
     def _handle(self, event: Any) -> None:
@@ -176,7 +181,7 @@ class ServerStream(Stream):
 
     def finish(self, code: grpc.StatusCode = grpc.StatusCode.OK, details: str = "") -> None:
         """End the call with a status, after all that was queued."""
-        with self._changed:
+        with self._lock:
             self._drive(lambda: _SEND not in self._due)
             self._begin(_FINISH, cygrpc.SendStatusFromServerOperation(None, code.value[0], _clipped(details), 0))
             self._drive(lambda: _FINISH not in self._due)
@@ -188,7 +193,7 @@ class ServerStream(Stream):
             event = self._queue.poll(deadline)
             if event.completion_type == cygrpc.CompletionType.queue_timeout:
                 return
-            with self._changed:
+            with self._lock:
                 self._handle(event)
         raise self._ending
 

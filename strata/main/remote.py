@@ -84,7 +84,7 @@ class RemoteStage:
         self.timing, self.compute_s, self.link_s = Timing(), 0.0, 0.0
         self._sites, self.options = sites, link
         self._hello = Hello(wanted, secrets.randbits(64), 0, link.row_type)
-        self._unanswered: deque[tuple[Batch, float]] = deque()
+        self._unanswered: deque[tuple[Batch, float, bool]] = deque()
         self._answered_at = 0.0
         self._failure: str | None = None
         self._standby_faults: dict[str, str] = {}
@@ -114,13 +114,13 @@ class RemoteStage:
             pieces = messages.encode_batch(batch, self._answer, timed)
         except StrataError as error:
             raise StrataError(f"{self.name}: {error}") from None
-        self._unanswered.append((batch, sent_at))
+        self._unanswered.append((batch, sent_at, timed))
         self._connection.send(pieces)
 
     def receive(self) -> np.ndarray:
         """The returned rows of the oldest unanswered batch. One thread may wait here while another sends."""
         self._check_linked()
-        batch, sent_at = self._unanswered.popleft()
+        batch, sent_at, timed = self._unanswered.popleft()
         connection, timeout_s = self._connection, self.options.batch_limit_s(len(batch.rows))
         try:
             reply = messages.parse(pb.Reply, connection.receive(timeout_s))
@@ -135,7 +135,7 @@ class RemoteStage:
             raise StrataError(f"{self.name}: {printable(reply.refusal.reason)}")
         start, self._answered_at = max(sent_at, self._answered_at), time.perf_counter()
         compute_s = reply.result.compute_s
-        kernels = {printable(name): seconds for name, seconds in reply.result.kernel_s.items()}
+        kernels = {printable(name): seconds for name, seconds in reply.result.kernel_s.items()} if timed else {}
         self.timing = Timing(compute_s, max(self._answered_at - start - compute_s, 0.0), kernels)
         self.compute_s += compute_s
         self.link_s += self.timing.link_s

@@ -6,7 +6,7 @@ import secrets
 import signal
 import sys
 from argparse import Namespace
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from typing import Any
@@ -64,7 +64,7 @@ class _Answerer:
             self.tokenizer = None
         self._stop_ids = self.tokenizer.stop_ids if self.tokenizer and not arguments.ignore_eos else frozenset()
 
-    def request(self, prompt: list[int], **options: Any) -> Request:
+    def request(self, prompt: Sequence[int], **options: Any) -> Request:
         return Request(prompt, self._max_tokens, self._sampling, self._stop_ids, **options)
 
     def follow(self, generation: Generation, max_context: int) -> _Answer:
@@ -105,9 +105,9 @@ def run(arguments: Namespace) -> None:
     model = open_model(arguments.model)
     answerer = _Answerer(arguments, model)
     if is_chat:
-        encode = _chat_encoder(arguments, model, answerer)
+        ask = _chat_asker(arguments, model, answerer)
         with open_engine(arguments, model) as engine:
-            _chat(engine, answerer, encode)
+            _chat(engine, answerer, ask)
         return
 
     prompt = _prompt(arguments, model, answerer)
@@ -126,23 +126,28 @@ def run(arguments: Namespace) -> None:
 _Messages = list[dict[str, str]]
 
 
-def _chat_encoder(arguments: Namespace, model: Model, answerer: _Answerer) -> Callable[[_Messages], list[int]]:
+def _chat_asker(arguments: Namespace, model: Model, answerer: _Answerer) -> Callable[[_Messages], Request]:
     assert answerer.tokenizer
     template = ChatTemplate(model.file.metadata, answerer.tokenizer)
     opening = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
-    return lambda messages: template.encode(opening + messages)
+
+    def ask(messages: _Messages) -> Request:
+        reply_start = len(template.encode(opening + messages, add_generation_prompt=False))
+        return answerer.request(template.encode(opening + messages), boundaries=[reply_start])
+
+    return ask
 
 
-def _prompt(arguments: Namespace, model: Model, answerer: _Answerer) -> list[int]:
+def _prompt(arguments: Namespace, model: Model, answerer: _Answerer) -> Sequence[int]:
     if arguments.prompt_ids:
         return read_prompt_ids(arguments.prompt_ids)
     assert answerer.tokenizer
     if arguments.raw:
         return answerer.tokenizer.encode(arguments.prompt, add_bos=True)
-    return _chat_encoder(arguments, model, answerer)([{"role": "user", "content": arguments.prompt}])
+    return _chat_asker(arguments, model, answerer)([{"role": "user", "content": arguments.prompt}]).prompt
 
 
-def _chat(engine: Engine, answerer: _Answerer, encode: Callable[[_Messages], list[int]]) -> None:
+def _chat(engine: Engine, answerer: _Answerer, ask: Callable[[_Messages], Request]) -> None:
     log.info("Type a message. Ctrl-C stops an answer, /clear starts again, and Ctrl-D leaves.")
     messages: _Messages = []
     for line in _typed_lines():
@@ -151,7 +156,7 @@ def _chat(engine: Engine, answerer: _Answerer, encode: Callable[[_Messages], lis
             continue
         asked = [*messages, {"role": "user", "content": line}]
         try:
-            generation = engine.submit(answerer.request(encode(asked)))
+            generation = engine.submit(ask(asked))
             with _cancelling_on_interrupt(generation):
                 answer = answerer.follow(generation, engine.max_context)
         except StrataError as error:

@@ -25,8 +25,6 @@ from strata.main.scheduling.step import Piece
 from strata.main.status import StageStatus, State, Status
 from strata.model.architectures import Model
 
-__all__ = ["Engine", "check_tokens"]
-
 
 class Engine:
     """A model, loaded as `placement` says. Use it in a `with` block. Any thread may call any method."""
@@ -40,12 +38,12 @@ class Engine:
     ) -> None:
         self.model, options = model, placement.stage
         self.max_context, self._prefill = options.max_context, options.prefill
-        self._is_draining = False
+        self._is_draining, drafting = False, drafting or DraftOptions()
         with ExitStack() as cleanup:
-            stages, self._head = open_parts(model, placement, cleanup)
+            stages, self._head = open_parts(model, placement, cleanup, drafting)
             self.pipeline = Pipeline(stages)
             cleanup.callback(self.pipeline.close)
-            drafter = Drafter(model, drafting or DraftOptions(), self._head, options)
+            drafter = Drafter(model, drafting, self._head, options)
             self._scheduler = Scheduler(
                 [stage.info for stage in stages],
                 options,

@@ -194,7 +194,7 @@ class Loop:
         is_lost, progress = isinstance(error, StageLost), totals.prompt_tokens + totals.generated_tokens
         is_fruitless = progress == self._progress_at_loss and bool(scheduler.store.active)
         self._num_fruitless, self._progress_at_loss = self._num_fruitless + 1 if is_fruitless else 0, progress
-        log.warning("%s", error)
+        log.warning("%s%s", error, f" Requests wait up to {scheduler.options.recovery_s:g} s for it." * is_lost)
         if not is_lost:
             scheduler.fail(GenerationFailed(str(error)), also_waiting=False)
         elif self._num_fruitless >= _MAX_FRUITLESS_LOSSES:

@@ -74,16 +74,20 @@ def cases(
         found.append(Case("lookup at --spec 2, new text", "plain", replace(lookup, spec=2)))
         if not acceptances:
             found += [Case(base, base, copies=True), Case("lookup, copying", base, lookup, copies=True)]
+    name = f"{'MTP' if drafting.mtp else 'free drafts'} at --spec {spec}"
+    real = Case(name, "plain", replace(drafting, spec=spec, suffix_draft=0))
+    drafted = [replace(real, name=f"{name}, scripted {rate:.0%}", acceptance=rate) for rate in acceptances] or [real]
     if topics & {"mtp", "pipeline"}:
-        name = f"{'MTP' if drafting.mtp else 'free drafts'} at --spec {spec}"
-        serial = Case(name, "plain", replace(drafting, spec=spec, suffix_draft=0))
-        scripted = [replace(serial, name=f"{name}, scripted {rate:.0%}", acceptance=rate) for rate in acceptances]
-        for case in dict.fromkeys(scripted or [serial]):
+        for case in dict.fromkeys(drafted):
             found.append(case)
             if "pipeline" in topics:
                 found.append(replace(case, name=f"{case.name}, pipelined", baseline=case.name, pipeline_windows=2))
     if "slots" in topics:
         found.append(Case(f"{status.num_slots} slots, plain", num_slots=status.num_slots))
+        if "mtp" in topics:
+            found.append(
+                replace(drafted[0], name=f"{status.num_slots} slots, {drafted[0].name}", num_slots=status.num_slots)
+            )
     return found, left_out
 
 
@@ -92,17 +96,13 @@ def measure(
 ) -> dict[str, list[Decoded]]:
     """The cases take turns, so that all meet the same noise. Reading the prompt is not timed."""
     prompt = random.Random(0).choices(range(engine.model.geometry.vocab_size), k=prompt_tokens)
-    request = Request(prompt, decode_tokens + 1, _SAMPLED)
-    requests = {False: request}
-    truths = {False: [*prompt, *engine.generate(prompt, request.max_tokens, _SAMPLED)]}
+    seeds = range(max(case.num_slots for case in chosen))
+    requests = {False: [Request(prompt, decode_tokens + 1, replace(_SAMPLED, seed=seed)) for seed in seeds]}
     if any(case.copies for case in chosen):
         # A trained model that has seen a text, and then its start again, goes on to copy it.
-        text = truths[False][prompt_tokens:]
-        text += engine.generate(truths[False], _COPY_CUE, _SAMPLED)
-        requests[True] = request = Request(
-            [*text, *text[:_COPY_CUE]], request.max_tokens, SamplingOptions(temperature=0)
-        )
-        truths[True] = [*request.prompt, *engine.generate(request.prompt, request.max_tokens, request.sampling)]
+        text = list(engine.generate(prompt, decode_tokens + _COPY_CUE, _SAMPLED))
+        requests[True] = [Request([*text, *text[:_COPY_CUE]], decode_tokens + 1, SamplingOptions(temperature=0))]
+    truths = {copies: _texts(engine, [replace(r, draft=False) for r in each]) for copies, each in requests.items()}
     rounds: dict[str, list[Decoded]] = {case.name: [] for case in chosen}
     with progress_bar("bench", num_rounds * len(chosen), "run") as bar:
         for _ in range(num_rounds):
@@ -114,40 +114,46 @@ def measure(
 
 
 def context_needed(prompt_tokens: int, decode_tokens: int) -> int:
-    return max(prompt_tokens + _COPY_CUE, decode_tokens + 1 + 2 * _COPY_CUE) + decode_tokens + 1
+    return max(prompt_tokens + _COPY_CUE, decode_tokens + 2 * _COPY_CUE) + decode_tokens + 1
 
 
-def _set_up(engine: Engine, case: Case, truth: Sequence[int]) -> None:
+def _texts(engine: Engine, requests: Sequence[Request]) -> list[list[int]]:
+    """Each prompt with its answer. The requests start together, and so take the slots in order."""
+    with engine.borrowed():
+        generations = [*map(engine.submit, requests)]
+    return [[*each.request.prompt, *(event.id for event in each if isinstance(event, Token))] for each in generations]
+
+
+def _set_up(engine: Engine, case: Case, truths: Sequence[Sequence[int]]) -> None:
     with engine.borrowed() as scheduler:
         scheduler.options, scheduler.bets = replace(scheduler.options, pipeline_windows=case.pipeline_windows), Bets()
-        is_free = case.acceptance is not None and not case.drafting.mtp
-        scheduler.drafter.retune(replace(case.drafting, suffix_draft=1) if is_free else case.drafting)
+        scheduler.drafter.retune(case.drafting)
         scheduler.propose, scheduler.drafter.script = scheduler.drafter.draft, None
         if case.acceptance is not None:
             rng = random.Random(1)
-            guesses = [token if rng.random() < case.acceptance else abs(token - 1) for token in truth]
-            scheduler.drafter.script = lambda slot, position, token: guesses[min(position, len(guesses) - 1)]
-            if is_free:
+            guesses = [[n if rng.random() < case.acceptance else abs(n - 1) for n in truth] for truth in truths]
+            if case.drafting.mtp:
+                scheduler.drafter.script = lambda slot, position, token: guesses[slot][position]
+            else:
+                scheduler.drafter.retune(replace(case.drafting, suffix_draft=1))
                 scheduler.propose = partial(_free_drafts, case, guesses)
 
 
-def _free_drafts(case: Case, guesses: Sequence[int], asks: Sequence[Ask]) -> list[Draft]:
+def _free_drafts(case: Case, guesses: Sequence[Sequence[int]], asks: Sequence[Ask]) -> list[Draft]:
     drafts = []
     for ask in asks:
         start, count = len(ask.tokens) + len(ask.assumed), min(case.drafting.max_layer_drafts + ask.bet, ask.limit)
-        drafts.append(Draft(tuple(guesses[start : start + count]), (case.acceptance or 0) ** (len(ask.assumed) + 1)))
+        chance = (case.acceptance or 0) ** (len(ask.assumed) + 1)
+        drafts.append(Draft(tuple(guesses[ask.slot][start : start + count]), chance))
     return drafts
 
 
-def _decode(engine: Engine, case: Case, request: Request, truth: Sequence[int]) -> Decoded:
-    # The draft layer has to read the prompt itself.
-    request = replace(request, reuse=not case.drafting.mtp)
-    varied = [replace(request, sampling=replace(request.sampling, seed=seed)) for seed in range(case.num_slots)]
+def _decode(engine: Engine, case: Case, requests: Sequence[Request], truths: Sequence[Sequence[int]]) -> Decoded:
     before = engine.status()
-    generations = [*map(engine.submit, varied)]
-    answers = [[event.id for event in generation if isinstance(event, Token)] for generation in generations]
+    # The draft layer has to read the prompt itself.
+    texts = _texts(engine, [replace(request, reuse=not case.drafting.mtp) for request in requests[: case.num_slots]])
     after = engine.status()
-    if [*request.prompt, *answers[0]] != truth:
+    if texts != truths[: case.num_slots]:
         raise StrataError(f"The case {case.name!r} changed the answer, which is a fault in Strata. Please report it.")
     gained = {name: value - getattr(before.totals, name) for name, value in vars(after.totals).items()}
     num_tokens, ms_each = gained["windows"] + gained["accepted"], 1e3 * case.num_slots / gained["windows"]

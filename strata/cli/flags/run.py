@@ -18,6 +18,11 @@ def add_run(parser: argparse.ArgumentParser) -> None:
     add("-n", "--max-tokens", type=whole(1), default=MAX_CONTEXT, metavar="N", help="the most tokens in an answer")
     add("--ignore-eos", action="store_true", help="do not stop at the end of a reply")
     add("--json", action="store_true", help="print one JSON object with the tokens, text and speeds")
+    add_sampling(parser)
+    add_engine(parser)
+
+
+def add_sampling(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("sampling (defaults: the model's own, else as shown)").add_argument
     add("--temp", dest="temperature", type=float, metavar="T", help="0 is greedy (0.8)")
     add("--top-k", type=int, metavar="K", help="0 is off (40)")
@@ -28,4 +33,3 @@ def add_run(parser: argparse.ArgumentParser) -> None:
     add("--frequency-penalty", type=float, metavar="X", help="0 is off (0)")
     add("--penalty-window", type=int, metavar="N", help="recent tokens that are penalized; -1 for all (64)")
     add("--seed", type=int, metavar="S", help="(random)")
-    add_engine(parser)

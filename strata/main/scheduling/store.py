@@ -84,7 +84,9 @@ class Store:
     def seal(self, pieces: Sequence[Piece]) -> tuple[tuple[Piece, ...], tuple[int, ...]]:
         """The batch's pieces and the checkpoints that it forgets, with room made for it and the mirror updated."""
         spans = [piece.span for piece in pieces]
-        if self.checkpoints and not self.slots.fits(spans, self._forget):
+        # A window takes at most one more page, so decoding seldom has to ask.
+        is_sure = len(spans) <= self.slots.num_free_pages and all(piece.window for piece in pieces)
+        if not (is_sure or self.slots.fits(spans, self._forget)):
             busy = {*self.active, *(span.slot for span in spans)}
             idle = [slot for slot in range(self.slots.num_slots) if slot not in busy and self.slots.length(slot)]
             pieces = [*pieces, *map(emptying, idle)]

@@ -25,7 +25,7 @@ from strata.kernels.lanes import (
     unit,
     where,
 )
-from strata.kernels.sizes import LANES, ROW_COUNT, SHORTLIST_CLASSES, SHORTLIST_FIELDS
+from strata.kernels.sizes import LANES, ROW_COUNT, SHORTLIST_CLASSES
 
 # A GPU waits for memory once for this many loads.
 _LOADS_AT_ONCE = 8
@@ -34,12 +34,11 @@ _LOADS_AT_ONCE = 8
 def peaks(stretch: int) -> Any:
     """Three words for each `stretch` of a row's `count` logits: the best, its id, and the sum of exp(logit - best).
 
-    A tie goes to the lower id, and ids start at `first_id`. The best is NaN if any is not finite. A row of `out` has
-    `row_records` of those records, and a team writes one.
+    A tie goes to the lower id. The best is NaN if any is not finite. A team takes one stretch of one row.
     """
 
     @kernel
-    def peaks(rows: Words, logits: Reals, out: Reals, count: Int, stride: Int, first_id: Int, row_records: Int) -> None:
+    def peaks(rows: Words, logits: Reals, out: Reals, count: Int, stride: Int) -> None:
         num_stretches = (count + stretch - 1) // stretch
         row, index = unit() // num_stretches, unit() % num_stretches
         if row >= rows[ROW_COUNT]:
@@ -59,9 +58,9 @@ def peaks(stretch: int) -> Any:
             for k in range(_LOADS_AT_ONCE):
                 token, stored = start + k * LANES + lane(), load(values, minimum(start + k * LANES, stride - LANES))
                 total += where(token < end, exp(stored - peak), 0.0)
-        record = out + (row * row_records + index) * 3
+        record = out + unit() * 3
         record[0] = peak + sum_across(fault)
-        as_words(record)[1] = first_id + end - max_across(where(best == peak, end - best_id, 0))
+        as_words(record)[1] = end - max_across(where(best == peak, end - best_id, 0))
         record[2] = sum_across(total)
 
     return peaks
@@ -70,12 +69,14 @@ def peaks(stretch: int) -> Any:
 def shortlist() -> Any:
     """For each class of tokens (id mod SHORTLIST_CLASSES): the two best ids, their logits, and the third best logit.
 
-    A tie goes to the lower id. The third logit is NaN if the class holds one that is not finite. `out` is
-    (rows, SHORTLIST_FIELDS, SHORTLIST_CLASSES), and a lane takes one class of one row.
+    A tie goes to the lower id. The third logit is NaN if the class holds one that is not finite. A row of `out` is
+    (SHORTLIST_FIELDS, SHORTLIST_CLASSES), with `first_id` added to the ids. A lane takes one class of one row.
     """
 
     @kernel
-    def shortlist(rows: Words, logits: Reals, out: Reals, vocab_size: Int, stride: Int) -> None:
+    def shortlist(
+        rows: Words, logits: Reals, out: Reals, vocab_size: Int, stride: Int, first_id: Int, out_stride: Int
+    ) -> None:
         row, first_class = unit() * LANES // SHORTLIST_CLASSES, unit() * LANES % SHORTLIST_CLASSES
         if row >= rows[ROW_COUNT]:
             return
@@ -94,9 +95,9 @@ def shortlist() -> Any:
                 second = maximum(minimum(logit, best), second)
                 best_id = where(logit > best, token, best_id)
                 best = maximum(logit, best)
-        fields = out + (row * (SHORTLIST_FIELDS * SHORTLIST_CLASSES) + first_class)
-        store(as_words(fields), 0, best_id)
-        store(as_words(fields), SHORTLIST_CLASSES, second_id)
+        fields = out + (row * out_stride + first_class)
+        store(as_words(fields), 0, first_id + best_id)
+        store(as_words(fields), SHORTLIST_CLASSES, first_id + second_id)
         store(fields, 2 * SHORTLIST_CLASSES, best)
         store(fields, 3 * SHORTLIST_CLASSES, second)
         store(fields, 4 * SHORTLIST_CLASSES, third + fault)

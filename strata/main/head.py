@@ -6,13 +6,12 @@ from functools import cached_property
 import numpy as np
 
 from strata.device.device import Device
-from strata.device.plan import Buffer, Kernel
 from strata.device.replay import Plans
 from strata.device.target import Target
-from strata.kernels.sizes import LANES, SHORTLIST_CLASSES, SHORTLIST_FIELDS
 from strata.model.architectures import Model
 from strata.model.peaks import Peaks, RowPeaks
 from strata.model.projection import MAX_WINDOW, plan_widths
+from strata.model.shortlists import Shortlists, leaders
 from strata.model.tensor_types import decode_picked_rows
 from strata.model.workspace import Workspace
 
@@ -34,14 +33,13 @@ class HeadLayout:
         self.output = block.projection
         self.work = work = Workspace(target, model.geometry.row_width, max_rows)
         self.logits, self.stride = work.products(self.output, max_rows), self.output.num_outputs
-        self.peaks = Peaks([(self.logits, self.vocab_size, self.stride)], max_rows)
-        self.shortlists = Buffer(4 * max_rows * SHORTLIST_FIELDS * SHORTLIST_CLASSES)
-        shortlisting = work.rows, self.logits, self.shortlists, self.vocab_size, self.stride
+        self.peaks = Peaks(self.logits, self.vocab_size, self.stride, max_rows)
+        self.shortlists = Shortlists([(self.logits, self.vocab_size, self.stride)], max_rows)
         self.launches = {
             width: [
                 *block.launches(work, width),
-                *self.peaks.launches(work, width),
-                work.independent(Kernel.of("head.shortlist"), width * SHORTLIST_CLASSES // LANES, *shortlisting),
+                self.peaks.launch(work, width),
+                *self.shortlists.launches(work, width),
             ]
             for width in plan_widths(max_rows)
         }
@@ -62,11 +60,9 @@ class Scores:
         if count == 1:
             return self._peaks.best(row)
         if count is not None:
-            fields = self._shortlists[row]
-            # No token outside the list beats the greatest third-best logit.
-            sure = fields[2:4] > fields[4].max()
-            if np.count_nonzero(sure) >= count:
-                return fields[:2].view(np.int32)[sure], fields[2:4][sure]
+            ids, logits = leaders(self._shortlists[row])
+            if len(ids) >= count:
+                return ids, logits
         return np.arange(self._layout.vocab_size), self.logits(row)
 
     def logits(self, row: int) -> np.ndarray:
@@ -85,8 +81,7 @@ class Scores:
 
     @cached_property
     def _shortlists(self) -> np.ndarray:
-        fields = np.empty((self._num_rows, SHORTLIST_FIELDS, SHORTLIST_CLASSES), np.float32)
-        return self._device.read(self._layout.shortlists, fields)
+        return self._layout.shortlists.read(self._device, 0, self._num_rows)
 
 
 class Head:

@@ -1,7 +1,6 @@
 """The greatest logit of each row and its share of the probability, from a few words for each stretch of the row."""
 
 import math
-from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -31,21 +30,16 @@ class RowPeaks:
 
 
 class Peaks:
-    """Of rows that come in `parts`: where a part's logits are, how many it has, and its stride. Ids run on through
-    the parts."""
+    """Of rows of `count` logits, which lie `stride` apart."""
 
-    def __init__(self, parts: Sequence[tuple[Place, int, int]], max_rows: int) -> None:
-        self._parts = parts
-        self._num_stretches = sum(-(-count // _STRETCH) for _, count, _ in parts)
+    def __init__(self, logits: Place, count: int, stride: int, max_rows: int) -> None:
+        self._num_stretches = -(-count // _STRETCH)
         self._records = Buffer(max_rows * self._num_stretches * _RECORD.itemsize)
+        self._arguments = logits, self._records, count, stride
 
-    def launches(self, work: Workspace, width: int) -> Iterator[Launch]:
-        out, first_id = self._records.at(0), 0
-        for logits, count, stride in self._parts:
-            num_stretches = -(-count // _STRETCH)
-            arguments = work.rows, logits, out, count, stride, first_id, self._num_stretches
-            yield work.independent(Kernel.of("head.peaks", stretch=_STRETCH), width * num_stretches, *arguments)
-            out, first_id = out.at(num_stretches * _RECORD.itemsize), first_id + count
+    def launch(self, work: Workspace, width: int) -> Launch:
+        kernel = Kernel.of("head.peaks", stretch=_STRETCH)
+        return work.independent(kernel, width * self._num_stretches, work.rows, *self._arguments)
 
     def read(self, device: Device, num_rows: int) -> RowPeaks:
         return RowPeaks(device.read(self._records, np.empty((num_rows, self._num_stretches), _RECORD)))

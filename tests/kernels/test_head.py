@@ -1,21 +1,47 @@
+from contextlib import contextmanager
+
 import numpy as np
 import pytest
 
-from strata.device.plan import Buffer, Kernel, Launch
-from strata.kernels.sizes import LANES, SHORTLIST_CLASSES, SHORTLIST_FIELDS
+from strata.device.plan import Buffer
+from strata.kernels.sizes import SHORTLIST_CLASSES
 from strata.model.peaks import Peaks
+from strata.model.shortlists import Shortlists, leaders
 from strata.model.workspace import Workspace
 from tests.forms import FORMS, loaded, opened
 
 
-def shortlist(form, logits):
-    padded = np.pad(logits, (0, -len(logits) % 32))
-    out = Buffer(4 * SHORTLIST_FIELDS * SHORTLIST_CLASSES)
-    arguments = Buffer.holding(np.ones(1, np.int32)), Buffer.holding(padded), out, len(logits), len(padded)
+def placed(logits):
+    padded = np.pad(logits, ((0, 0), (0, -logits.shape[1] % 32)))
+    return Buffer.holding(padded).at(0), logits.shape[1], padded.shape[1]
+
+
+@contextmanager
+def after(form, num_rows, launches):
+    """A device that has run a plan with a row to spare."""
     with opened(form) as device:
-        loaded(device, {1: [Launch(Kernel.of("head.shortlist"), SHORTLIST_CLASSES // LANES, 1, arguments)]})[1]()
-        fields = device.read(out, np.empty((SHORTLIST_FIELDS, SHORTLIST_CLASSES), np.float32))
+        work = Workspace(device.target, 32, num_rows + 1)
+        plans = loaded(device, {1: list(launches(work, num_rows + 1))})
+        work.upload(device, np.zeros((num_rows, 32), np.float32))
+        plans[1]()
+        yield device
+
+
+def shortlists(form, *parts):
+    block = Shortlists([*map(placed, parts)], len(parts[0]) + 1)
+    with after(form, len(parts[0]), block.launches) as device:
+        return block.read(device, 0, len(parts[0]))
+
+
+def shortlist(form, logits):
+    fields = shortlists(form, logits[None])[0, 0]
     return fields[:2].view(np.int32), fields[2:]
+
+
+def peaks(form, logits):
+    block = Peaks(*placed(logits), len(logits) + 1)
+    with after(form, len(logits), lambda work, width: [block.launch(work, width)]) as device:
+        return block.read(device, len(logits))
 
 
 @pytest.mark.parametrize("vocab_size", [300, 248320 - 7])
@@ -39,25 +65,20 @@ def test_a_logit_that_is_not_finite_marks_its_class(form, fault):
     assert np.flatnonzero(np.isnan(shortlist(form, logits)[1][2])).tolist() == [9]
 
 
-def peaks(form, *parts):
-    """Of rows whose logits come in those parts."""
-    padded = [np.pad(part, ((0, 0), (0, -part.shape[1] % 32))) for part in parts]
-    places = [(Buffer.holding(a).at(0), part.shape[1], a.shape[1]) for a, part in zip(padded, parts, strict=True)]
-    num_rows = len(parts[0])
-    with opened(form) as device:
-        work, block = Workspace(device.target, 32, num_rows + 1), Peaks(places, num_rows + 1)
-        plans = loaded(device, {1: list(block.launches(work, num_rows + 1))})
-        work.upload(device, np.zeros((num_rows, 32), np.float32))
-        plans[1]()
-        return block.read(device, num_rows)
-
-
-@pytest.mark.parametrize("counts", [[300], [248320 - 7], [2048 + 5, 70]])
 @pytest.mark.parametrize("form", FORMS)
-def test_peaks_give_the_best_with_ties_to_the_lower_id_and_the_log_of_the_total(form, counts):
-    logits = np.random.default_rng(0).integers(-400, -1, (3, sum(counts))).astype(np.float32) / 8
+def test_the_leaders_of_a_row_in_two_parts_are_its_best(form):
+    logits = np.random.default_rng(0).standard_normal((2, 9000), np.float32)
+    for row, fields in zip(logits, shortlists(form, *np.hsplit(logits, [5003])), strict=True):
+        ids, best = leaders(fields)
+        assert len(ids) > 40 and set(ids) == set(np.argsort(-row)[: len(ids)]) and (best == row[ids]).all()
+
+
+@pytest.mark.parametrize("count", [300, 248320 - 7])
+@pytest.mark.parametrize("form", FORMS)
+def test_peaks_give_the_best_with_ties_to_the_lower_id_and_the_log_of_the_total(form, count):
+    logits = np.random.default_rng(0).integers(-400, -1, (3, count)).astype(np.float32) / 8
     logits[1, -1] = -0.125
-    found = peaks(form, *np.hsplit(logits, np.cumsum(counts)[:-1]))
+    found = peaks(form, logits)
     assert [found.best(row) for row in range(3)] == [(row.argmax(), row.max()) for row in logits]
     expected = np.logaddexp.reduce(logits.astype(np.float64), axis=1)
     np.testing.assert_allclose([found.log_total(row) for row in range(3)], expected, rtol=0, atol=1e-6)

@@ -126,6 +126,26 @@ def test_a_bet_goes_on_from_the_window_in_flight_beside_another_slots_window(loa
     assert 0 < bet.chance < window.chance < 1
 
 
+def test_the_request_chooses_among_the_layers_candidates(loaded):
+    def choose(ids, logits, position):
+        positions.append(position)
+        return int(ids[logits.argmin()])
+
+    loaded.retune(DraftOptions(spec=3, mtp=True, spec_min_p=0))
+    loaded.reset(0)
+    loaded.feed(0, FRESH, 0, ROWS[:10])
+    loaded.script, positions = None, []
+    (likeliest,), (chosen,) = (loaded.draft([Ask(0, FRESH[:11], 7, choose=each)]) for each in (None, choose))
+    assert positions == [11, 12] and chosen.tokens[0] != likeliest.tokens[0]
+
+
+def test_a_damaged_layer_drafts_nothing(loaded):
+    loaded.retune(DraftOptions(spec=4, mtp=True, spec_min_p=0))
+    loaded.reset(0)
+    loaded.feed(0, FRESH, 0, ROWS[:10] * np.nan)
+    assert loaded.draft([Ask(0, FRESH[:11], 7)]) == [Draft()]
+
+
 def test_a_bet_on_a_long_copy_is_a_good_one(loaded):
     loaded.retune(DraftOptions(spec=2))
     tokens = FRESH[:100] + FRESH[:40]

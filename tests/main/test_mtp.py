@@ -62,7 +62,8 @@ def test_first_drafts_of_the_trained_layer_are_the_models_choice():
             layer.restore(0, 0)
             for j in range(511):
                 layer.feed(0, tokens, j, rows[j : j + 1])
-                hits.append(layer.begin({0: tokens[: j + 2]})[0][0] == top_ids[j + 1, 0])
+                ((ids, logits),) = layer.begin({0: tokens[: j + 2]})
+                hits.append(ids[logits.argmax()] == top_ids[j + 1, 0])
     assert np.mean(hits) >= 0.73
 
 
@@ -166,11 +167,10 @@ def test_a_rare_token_becomes_draftable_by_occurring():
     rare = np.random.default_rng(0).permutation(np.arange(NUM_COMMON, size - NUM_RECENT))[:40].tolist()
     with draft_layer(model) as layer, opened(FORMS[0]) as device:
         layer.feed(0, rare, 38, ROWS[0, :1])
-        ((token, probability),) = layer.begin({0: rare})
+        ((ids, best),) = layer.begin({0: rare})
         logits, row = layer.logits(0), layer._layout.work.download(layer._device, 0, 1)
         whole = Head(model, device).score(row).logits(0)
     (draftable,) = np.isfinite(logits).nonzero()
     assert {*range(NUM_COMMON), *rare, size - 1} <= set(draftable) and len(draftable) == NUM_COMMON + NUM_RECENT
     assert same_bits(logits[draftable], whole[draftable])
-    assert token == logits.argmax()
-    assert probability == pytest.approx(1 / np.exp(logits - logits.max()).sum(), rel=1e-5)
+    assert set(ids) == set(np.argsort(-logits)[: len(ids)]) and same_bits(best, logits[ids]) and max(ids) > NUM_COMMON

@@ -34,6 +34,8 @@ class Ask:
     """For at most `limit` tokens to follow a slot's `tokens`, of which the last is yet to pass through the stages.
 
     A `bet` asks for the whole window after the one in flight, whose drafts are `assumed` to hold.
+    `choose(ids, logits, position)` picks among the draft layer's candidates as the request would among the model's,
+    with the same randomness, so that the two agree far more often than on the likeliest token.
     """
 
     slot: int
@@ -41,6 +43,7 @@ class Ask:
     limit: int
     assumed: Sequence[int] = ()
     bet: bool = False
+    choose: Callable[[np.ndarray, np.ndarray, int], int] | None = None
 
 
 @dataclass(frozen=True)
@@ -156,22 +159,28 @@ class Drafter:
 
     def _run_layer(self, layer: DraftLayer, going: list[tuple[Ask, Proposal]], num_slots: int) -> None:
         """Step all slots together, first through what they assume and then through their own guesses."""
-        picks, depth = layer.begin({ask.slot: ask.tokens for ask, _ in going}) if going else [], 0
+        found, depth = layer.begin({ask.slot: ask.tokens for ask, _ in going}) if going else [], 0
         while going:
             next_tokens = {}
-            for (ask, proposal), (token, probability) in zip(going, picks, strict=True):
+            for (ask, proposal), candidates in zip(going, found, strict=True):
                 if depth < len(ask.assumed):
                     next_tokens[ask.slot] = ask.assumed[depth]
-                    continue
-                if self.script:
-                    token, probability = self.script(ask.slot, len(ask.tokens) + depth, token), 1.0
-                if proposal.take(token, probability):
-                    next_tokens[ask.slot] = token
+                elif len(candidates[0]):
+                    token, probability = self._guess(ask, len(ask.tokens) + depth, *candidates)
+                    if proposal.take(token, probability):
+                        next_tokens[ask.slot] = token
             going, depth = [pair for pair in going if pair[0].slot in next_tokens], depth + 1
             if going:
                 started_s = time.perf_counter()
-                picks = layer.extend(next_tokens)
+                found = layer.extend(next_tokens)
                 self._costs.time_step(num_slots, time.perf_counter() - started_s)
+
+    def _guess(self, ask: Ask, position: int, ids: np.ndarray, logits: np.ndarray) -> tuple[int, float]:
+        """One of the candidates, and its probability among them."""
+        token = ask.choose(ids, logits, position) if ask.choose else int(ids[logits.argmax()])
+        weights = np.exp(logits - logits.max())
+        probability = float(weights[(ids == token).argmax()] / weights.sum())
+        return (self.script(ask.slot, position, token), 1.0) if self.script else (token, probability)
 
     def _conclude(self, ask: Ask, proposal: Proposal) -> Draft:
         slot, position = self._slots[ask.slot], len(ask.tokens)

@@ -32,8 +32,8 @@ def uses_draft_layer(model: Model, options: DraftOptions) -> bool:
 class DraftLayout:
     """The draft layer's buffers and launches. Making one raises StrataError if the layer cannot be used.
 
-    Every plan but the widest is a step, which takes a window of each slot and ends in picks. The widest takes a chunk,
-    and only stores what later steps attend to.
+    Every plan but the widest is a step, which takes a window of each slot and ends in shortlists. The widest takes a
+    chunk, and only stores what later steps attend to.
     """
 
     def __init__(self, model: Model, head: HeadLayout, stage: StageOptions, options: DraftOptions) -> None:

@@ -18,11 +18,9 @@ from strata.device.replay import Plans
 from strata.kernels.sizes import MAX_UNCERTAIN_ROWS
 from strata.link.batch import Span
 from strata.main.drafting.layout import DraftLayout
+from strata.main.drafting.vocabulary import Candidates
 from strata.model.projection import MAX_WINDOW
 from strata.model.tensor_types import decode_picked_rows
-
-Pick = tuple[int, float]
-"""A token, and its probability under the draft layer."""
 
 # Rows wait for a step until there are this many.
 _MAX_WAITING = 64
@@ -101,8 +99,8 @@ class DraftLayer:
         """Whether the slot has been fed the row before the last of its `tokens`."""
         return bool(self._slots[slot].waiting) and self._slots[slot].end == len(tokens) - 1
 
-    def begin(self, texts: Mapping[int, Sequence[int]]) -> list[Pick]:
-        """For each slot's tokens, the one that follows. This drops the entries of earlier drafts."""
+    def begin(self, texts: Mapping[int, Sequence[int]]) -> list[Candidates]:
+        """For each slot's tokens, those that may follow. This drops the entries of earlier drafts."""
         spans, pieces, rows, next_tokens = [], [], [], list[int]()
         for slot, tokens in texts.items():
             assert self.can_begin(slot, tokens)
@@ -122,8 +120,8 @@ class DraftLayer:
         with self._applied(spans):
             return self._step(pieces, rows, next_tokens, are_drafted=False)
 
-    def extend(self, tokens: Mapping[int, int]) -> list[Pick]:
-        """For some of the latest step's slots, what would follow if the given token came next."""
+    def extend(self, tokens: Mapping[int, int]) -> list[Candidates]:
+        """For some of the latest step's slots, what may follow if the given token came next."""
         places = [self._newest[slot].place for slot in tokens]
         first = min(places)
         hidden = self._layout.work.download(self._device, first, max(places) + 1)
@@ -131,7 +129,7 @@ class DraftLayer:
         return self._step(spans, [hidden[place - first] for place in places], [*tokens.values()], are_drafted=True)
 
     def logits(self, slot: int) -> np.ndarray:
-        """Those behind the slot's pick in the latest step."""
+        """All those behind the slot's candidates in the latest step."""
         return self._layout.vocabulary.logits(self._device, self._newest[slot].place)
 
     def _has_uncertain(self, slot: int) -> bool:
@@ -146,7 +144,7 @@ class DraftLayer:
         return Span(slot, position, count, count, 0, num_accepted, slots.length(slot) - position)
 
     def _store(self, slot: int) -> None:
-        """Make the entries of all waiting rows but the newest, with no picks."""
+        """Make the entries of all waiting rows but the newest, with no candidates."""
         held, size = self._slots[slot], self._layout.chunk_rows
         span = self._settle(slot)
         next_tokens = held.tokens[held.end - span.num_rows : held.end]
@@ -159,7 +157,9 @@ class DraftLayer:
         # The copy lets go of the chunk that the row came in.
         held.waiting = [held.waiting[-1].copy()]
 
-    def _step(self, spans: list[Span], rows: list[np.ndarray], tokens: list[int], *, are_drafted: bool) -> list[Pick]:
+    def _step(
+        self, spans: list[Span], rows: list[np.ndarray], tokens: list[int], *, are_drafted: bool
+    ) -> list[Candidates]:
         assert all(span.position + span.num_rows <= self._states.slots.length(span.slot) for span in spans)
         self._upload(spans, rows, tokens, are_drafted=are_drafted)
         self._plans.replay(len(rows))
@@ -167,7 +167,7 @@ class DraftLayer:
         self._newest = {
             s.slot: _Entry(end - 1, s.position + s.num_rows - 1) for s, end in zip(spans, ends, strict=True)
         }
-        return self._layout.vocabulary.picks(self._device, len(rows), [entry.place for entry in self._newest.values()])
+        return self._layout.vocabulary.candidates(self._device, [entry.place for entry in self._newest.values()])
 
     def _upload(self, spans: list[Span], rows: list[np.ndarray], tokens: Sequence[int], *, are_drafted: bool) -> None:
         self._layout.entry.upload(self._device, self._embed(tokens), are_drafted)

@@ -1,7 +1,6 @@
 """The tokens that the draft layer chooses among, so that a draft does not pay for the whole output matrix."""
 
-import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -12,12 +11,15 @@ from strata.kernels.sizes import LANES
 from strata.model.builder import Builder, Reader
 from strata.model.file import Tensor
 from strata.model.layout import PaddedRows
-from strata.model.peaks import Peaks
 from strata.model.projection import Projection
+from strata.model.shortlists import Shortlists, leaders
 from strata.model.tensor_types import pick_rows
 from strata.model.workspace import Workspace
 
 NUM_COMMON, NUM_RECENT = 32768, 8192
+
+Candidates = tuple[np.ndarray, np.ndarray]
+"""Token ids and their logits. There are none if a logit is not finite."""
 
 
 class DraftVocabulary:
@@ -36,20 +38,21 @@ class DraftVocabulary:
         if shared:
             common.matrices[0].weights = shared.matrices[0].weights
         self._front = read(common)
-        self._ring = np.arange(size - NUM_RECENT if self._num_common < size else size, size)
+        self._tokens = np.r_[: self._num_common, size - NUM_RECENT * (self._num_common < size) : size]
+        self._ring = self._tokens[self._num_common :]
         self._held, self._next = set(self._ring.tolist()), 0
         self._recent = [build.projection(self._ring_rows(0, NUM_RECENT))] if self._held else []
         self._parts = [
             (work.products(common, max_rows), self._num_common, common.num_outputs),
             *((work.products(recent, max_rows, "recent logits"), NUM_RECENT, NUM_RECENT) for recent in self._recent),
         ]
-        self._peaks = Peaks(self._parts, max_rows)
+        self._shortlists = Shortlists(self._parts, max_rows)
 
     def launches(self, width: int) -> Iterator[Launch]:
         yield from self._front.launches(self._work, width, *self._recent)
         for recent in self._recent:
             yield from self._work.multiply(recent, width, self._parts[1][0])
-        yield from self._peaks.launches(self._work, width)
+        yield from self._shortlists.launches(self._work, width)
 
     def admit(self, device: Device, tokens: Iterable[int]) -> None:
         """Make these tokens draftable, in place of those that have been in the ring the longest."""
@@ -66,22 +69,16 @@ class DraftVocabulary:
             (laid_out,) = rows.tiles(device.target, 0)
             device.write(self._recent[0].matrices[0].weights.at(tile * laid_out.nbytes), laid_out)
 
-    def picks(self, device: Device, num_rows: int, rows: Iterable[int]) -> list[tuple[int, float]]:
-        """For each of those `rows` of a pass, its likeliest token and that one's probability among these tokens."""
-        peaks, picks = self._peaks.read(device, num_rows), []
-        for row in rows:
-            index, logit = (each.item() for each in peaks.best(row))
-            if math.isnan(logit):  # A damaged draft layer costs its drafts, and no more.
-                picks.append((0, 0.0))
-            else:
-                token = index if index < self._num_common else int(self._ring[index - self._num_common])
-                picks.append((token, math.exp(logit - peaks.log_total(row))))
-        return picks
+    def candidates(self, device: Device, rows: Sequence[int]) -> list[Candidates]:
+        """For each of those rising `rows` of a pass, its likeliest tokens."""
+        fields = self._shortlists.read(device, rows[0], rows[-1] + 1)
+        found = (leaders(fields[row - rows[0]]) for row in rows)
+        return [(self._tokens[indexes], logits) for indexes, logits in found]
 
     def logits(self, device: Device, row: int) -> np.ndarray:
         """Of a row of the latest pass: float32, (vocabulary,), with -inf for the tokens that cannot be drafted."""
         logits = np.full(self._output.num_rows, -np.inf, np.float32)
-        logits[np.r_[: self._num_common, self._ring]] = np.concatenate(
+        logits[self._tokens] = np.concatenate(
             [device.read(at.at(4 * row * stride), np.empty(count, np.float32)) for at, count, stride in self._parts]
         )
         return logits

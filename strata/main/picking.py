@@ -11,6 +11,7 @@ from strata.main.sampler import pick
 
 # How many of the best tokens may turn out to be held back before the whole row has to be read.
 _SPARE_CANDIDATES = 96
+_BANNED = -1e9
 
 
 class BadLogits(GenerationFailed):
@@ -59,6 +60,12 @@ class Picker:
             with _blaming_constraint():
                 constraint.advance(token.id)
         return token
+
+    def guess(self, ids: np.ndarray, logits: np.ndarray, position: int) -> int:
+        """What would be picked from a drafter's candidates, with no constraint and the penalties as they stand."""
+        if self._bias is not None:
+            logits = logits + np.maximum(self._bias[ids], _BANNED)
+        return pick(self._request.sampling, ids, logits, None if self._counts is None else self._counts[ids], position)
 
     def _choose(self, scores: Scores, row: int, tokens: Sequence[int], allowed: np.ndarray | None) -> Token:
         request = self._request

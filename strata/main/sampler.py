@@ -3,6 +3,9 @@
 The steps are llama.cpp's, in its order: penalties, top-k, top-p, min-p, temperature, draw. So top-p and min-p see
 the probabilities at temperature 1. Tokens rank by logit, and the lower id comes first among equals. Nothing is
 remembered between picks, so drafts, batching and restarts cannot change the text.
+
+The draw is a race: each candidate gets Gumbel noise that depends on the seed, the position and its id, and the highest
+wins. Similar logits then mostly have the same winner, so a drafter that runs the same race guesses well.
 """
 
 import hashlib
@@ -37,6 +40,9 @@ _METADATA_KEYS = {
     "repeat_penalty": "general.sampling.penalty_repeat",
     "penalty_window": "general.sampling.penalty_last_n",
 }
+
+_STRIDE, _LAST_SHIFT, _SPARE_BITS = map(np.uint64, (0x9E3779B97F4A7C15, 31, 12))
+_ROUNDS = [(np.uint64(30), np.uint64(0xBF58476D1CE4E5B9)), (np.uint64(27), np.uint64(0x94D049BB133111EB))]
 
 
 def _check(option: str, value: Any, label: str) -> None:
@@ -122,10 +128,13 @@ def _nucleus_size(logits: np.ndarray, top_p: float) -> int:
     return int(likely[::-1].cumsum().searchsorted(top_p * total)) + 1
 
 
-def _uniform(seed: int, position: int) -> float:
-    """A number in [0, 1)."""
+def _uniforms(seed: int, position: int, ids: np.ndarray) -> np.ndarray:
+    """For each token a number in (0, 1): SplitMix64's output at its id, in a stream that the other two select."""
     digest = hashlib.blake2b(b"%d,%d" % (seed, position), digest_size=8).digest()
-    return (int.from_bytes(digest, "little") >> 11) / 2**53
+    words = ids.astype(np.uint64) * _STRIDE + np.uint64(int.from_bytes(digest, "little"))
+    for shift, factor in _ROUNDS:
+        words = (words ^ (words >> shift)) * factor
+    return (((words ^ (words >> _LAST_SHIFT)) >> _SPARE_BITS) + 0.5) / 2**52
 
 
 def pick(
@@ -152,5 +161,5 @@ def pick(
         kept = gaps >= math.log(options.min_p)
         ids, gaps = ids[kept], gaps[kept]
     # The floor keeps the quotient finite. At temperature 0 only one candidate is left.
-    bounds = np.exp(gaps / max(options.temperature, 1e-100)).cumsum()
-    return int(ids[bounds.searchsorted(_uniform(options.seed, position) * bounds[-1], side="right")])
+    noise = -np.log(-np.log(_uniforms(options.seed, position, ids)))
+    return int(ids[(gaps / max(options.temperature, 1e-100) + noise).argmax()])

@@ -8,7 +8,7 @@ import pytest
 from strata.errors import StrataError
 from strata.main.picking import Picker
 from strata.main.request import GenerationFailed, Request
-from strata.main.sampler import SamplingOptions, _uniform
+from strata.main.sampler import SamplingOptions, _uniforms
 from tests.paper_model import RowScores
 
 UNFILTERED = SamplingOptions(temperature=1, top_k=0, top_p=1)
@@ -50,8 +50,8 @@ def plain_pick(options, row, history, position):
             kept.append(token)
         mass += weight[token]
     kept = sorted(token for token in kept if weight[token] >= options.min_p)
-    bounds = np.cumsum([weight[token] ** (1 / options.temperature) for token in kept])
-    return kept[np.argmax(bounds > _uniform(options.seed, position) * bounds[-1])]
+    rates = np.array([weight[token] ** (1 / options.temperature) for token in kept])
+    return kept[np.argmax(rates / -np.log(_uniforms(options.seed, position, np.array(kept))))]
 
 
 def test_a_shortlist_picks_what_the_plain_steps_do_with_the_whole_row():
@@ -94,6 +94,13 @@ def test_a_shortlist_picks_what_the_plain_steps_do_with_the_whole_row():
 def test_a_mask_that_is_empty_or_malformed_fails_the_request(mask):
     with pytest.raises(GenerationFailed, match="constraint"):
         Picker(Request([0], 1, constraint=Mask(mask)), 3).pick(RowScores(np.zeros((1, 3), np.float32)), 0, [0])
+
+
+def test_a_guess_from_similar_logits_is_mostly_the_pick():
+    rng, picker = np.random.default_rng(0), Picker(Request([0], 1, UNFILTERED), 100)
+    rows = rng.normal(size=(200, 100)).astype(np.float32)
+    guesses = [picker.guess(np.arange(100), row + rng.normal(0, 0.1, 100), n) for n, row in enumerate(rows)]
+    assert sum(guess == pick_from_row(UNFILTERED, rows[n], position=n) for n, guess in enumerate(guesses)) > 160
 
 
 def test_ties_go_to_the_lowest_ids():

@@ -40,7 +40,7 @@ class Answer:
         self.num_done = 0  # The most rows that have ever come through the last stage.
         self.last_turn = 0
         self.state_hash: str | None = None
-        self._picker = Picker(self.request, vocab_size)
+        self.picker = Picker(self.request, vocab_size)
         self._queued_at = time.perf_counter()
         self._admitted_at = self._first_token_at = self._last_token_at = 0.0
         self.lose_slot_state()
@@ -91,7 +91,7 @@ class Answer:
         start = len(self.tokens)
         try:
             for row, draft in enumerate((*drafts, None), first_row):
-                token = self._picker.pick(scores, row, self.tokens)
+                token = self.picker.pick(scores, row, self.tokens)
                 self.tokens.append(token.id)
                 self.news.append(token)
                 if token.id in self.request.stop_ids:

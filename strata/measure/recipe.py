@@ -9,7 +9,8 @@ from typing import NamedTuple
 class Recipe:
     """All that decides a synthetic model's bytes. `head_size` 0 stands for width / heads.
 
-    With `experts`, `ffn` is the width of one. With `mtp`, a draft layer follows the `layers`.
+    With `experts`, `ffn` is the width of one. With `mtp`, a draft layer follows the `layers`. `top_k` is
+    the budget of sparse attention, and 0 stands for one that suits the width.
     """
 
     width: int
@@ -27,6 +28,7 @@ class Recipe:
     architecture: str = "llama"
     experts: int = 0
     table_rows: int = 0
+    top_k: int = 0
     mtp: bool = False
 
 

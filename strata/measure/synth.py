@@ -59,6 +59,7 @@ _LIMITS = {
     "context": (1, 2**24),
     "tied": (0, 1),
     "mtp": (0, 1),
+    "top_k": (4, 2**20),
     "experts": (10, 2**12),
     "table_rows": (16, 2**32),
 }
@@ -101,10 +102,10 @@ def _parse_spec(spec: str) -> Recipe:
         overrides[key] = _parse_override(key, text)
     recipe = dataclasses.replace(PRESETS[name], **overrides)
     if recipe.architecture == "llama" and (
-        recipe.experts or recipe.table_rows or recipe.mtp or recipe.type in synth_qwen4exp.MIXES
+        recipe.experts or recipe.table_rows or recipe.top_k or recipe.mtp or recipe.type in synth_qwen4exp.MIXES
     ):
         raise StrataError(
-            f"{name} has no experts, table, draft layer or published mix of types; use flash-next for those"
+            f"{name} has no experts, table, indexer, draft layer or published mix of types; use flash-next"
         )
     if recipe.architecture == "qwen4exp" and (recipe.width % 256 or recipe.tied):
         raise StrataError(f"{name} needs a width that is a multiple of 256, and tied=0; change {spec}")

@@ -90,7 +90,7 @@ def settings(recipe: Recipe) -> dict[str, Any]:
         "hyper_connection.low_rank": s.low_rank,
         "attention.indexer.head_count": _INDEXER_HEADS,
         "attention.indexer.key_length": s.indexer_size,
-        "attention.indexer.top_k": s.top_k,
+        "attention.indexer.top_k": recipe.top_k or s.top_k,
         "attention.compress_ratios": np.array(ratios),
         "ssm.conv_kernel": _TAPS,
         "ssm.state_size": s.state_size,

@@ -185,6 +185,16 @@ def test_a_rows_price_is_found_through_drift_and_stalls():
     assert costs.prices(1).row == pytest.approx(0.4, abs=0.03)
 
 
+def test_a_price_that_stopped_all_drafts_lapses():
+    costs = Costs(0)
+    for num_rows in [1, 2] * 20:
+        costs.time_pass(1, num_rows, num_rows)
+    assert costs.prices(1).best_count([0.99])[0] == 0
+    for _ in range(520):
+        costs.time_pass(1, 1, 1)
+    assert costs.prices(1).best_count([0.5])[0] == 1
+
+
 @pytest.mark.parametrize("options", [{"spec": 9}, {"spec_min_p": 1.5}, {"spec_min_p": np.nan}, {"suffix_draft": -1}])
 def test_options_out_of_range_are_refused(options):
     with pytest.raises(StrataError, match="Choose a value from 0 to"):

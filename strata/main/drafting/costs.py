@@ -7,9 +7,14 @@ from typing import NamedTuple
 
 # In units of a pass of one row, until there are measurements.
 _ROW, _STEP = 0.25, 0.05
-# Below the upper bound the surest drafts still go out, and they keep the measurements coming.
-_LEAST_ROW, _GREATEST_ROW = 0.05, 0.85
-_MIN_SAMPLES, _MAX_SAMPLES = 5, 31
+_LEAST_ROW, _GREATEST_ROW = 0.05, 1.0
+_MIN_SAMPLES, _MAX_SAMPLES = 9, 31
+_REVIEW_PASSES = 8
+# A price too high for any draft brings no more measurements, so old ones lapse and the drafts get another try.
+_LAPSE_PASSES = 512
+
+_Samples = deque[tuple[int, float]]
+"""Prices, each after the number of the pass that it was measured at."""
 
 
 class Prices(NamedTuple):
@@ -51,22 +56,28 @@ class Costs:
     """
 
     def __init__(self, num_fixed: int) -> None:
-        self._num_fixed = num_fixed
-        self._rows: dict[int, deque[float]] = defaultdict(lambda: deque(maxlen=_MAX_SAMPLES))
-        self._steps: dict[int, deque[float]] = defaultdict(lambda: deque(maxlen=_MAX_SAMPLES))
+        self._num_fixed, self._num_passes = num_fixed, 0
+        self._prices: dict[int, Prices] = {}
+        self._widths: set[int] = set()
+        self._rows: dict[int, _Samples] = defaultdict(lambda: deque(maxlen=_MAX_SAMPLES))
+        self._steps: dict[int, _Samples] = defaultdict(lambda: deque(maxlen=_MAX_SAMPLES))
         # The latest pass's drafts for each slot, and its seconds.
         self._latest: dict[int, tuple[float, float]] = {}
 
     def prices(self, num_slots: int) -> Prices:
-        plain = 1 + _ROW * (num_slots - 1)
-        row, step = self._learned(self._rows[num_slots]), self._learned(self._steps[num_slots])
-        return Prices(
-            min(max(_ROW * num_slots / plain if row is None else row, _LEAST_ROW), _GREATEST_ROW),
-            _STEP if step is None else step,
-        )
+        if num_slots not in self._prices:
+            row = self._learned(self._rows[num_slots], _ROW * num_slots / (1 + _ROW * (num_slots - 1)))
+            step = self._learned(self._steps[num_slots], _STEP)
+            self._prices[num_slots] = Prices(min(max(row, _LEAST_ROW), _GREATEST_ROW), step)
+        return self._prices[num_slots]
 
     def time_pass(self, num_slots: int, num_rows: int, seconds: float) -> None:
-        self._num_fixed -= 1
+        self._num_passes += 1
+        if self._num_passes % _REVIEW_PASSES == 0:
+            self._prices.clear()
+        if num_rows not in self._widths:  # The first pass of a width also prepares its plan.
+            self._widths.add(num_rows)
+            return
         drafts = num_rows / num_slots - 1
         earlier_drafts, earlier_seconds = self._latest.get(num_slots, (drafts, seconds))
         self._latest[num_slots] = drafts, seconds
@@ -74,12 +85,14 @@ class Costs:
             # The line through both passes gives the time of a row and of a pass without drafts.
             slope = (seconds - earlier_seconds) / (drafts - earlier_drafts)
             plain = seconds - slope * drafts
-            self._rows[num_slots].append(slope / plain if plain > 0 else 1)
+            self._rows[num_slots].append((self._num_passes, slope / plain if plain > 0 else _GREATEST_ROW))
 
     def time_step(self, num_slots: int, seconds: float) -> None:
         if num_slots in self._latest:
             drafts, pass_seconds = self._latest[num_slots]
-            self._steps[num_slots].append(seconds * (1 + drafts * self.prices(num_slots).row) / pass_seconds)
+            plain = pass_seconds / (1 + drafts * self.prices(num_slots).row)
+            self._steps[num_slots].append((self._num_passes, seconds / plain))
 
-    def _learned(self, samples: deque[float]) -> float | None:
-        return median(samples) if self._num_fixed <= 0 and len(samples) >= _MIN_SAMPLES else None
+    def _learned(self, samples: _Samples, prior: float) -> float:
+        recent = [price for number, price in samples if self._num_passes - number < _LAPSE_PASSES]
+        return median(recent) if self._num_passes >= self._num_fixed and len(recent) >= _MIN_SAMPLES else prior

@@ -183,6 +183,8 @@ class Drafter:
         return (self.script(ask.slot, position, token), 1.0) if self.script else (token, probability)
 
     def _conclude(self, ask: Ask, proposal: Proposal) -> Draft:
+        if not (proposal.looked_up or proposal.guessed):
+            return Draft()
         slot, position = self._slots[ask.slot], len(ask.tokens)
         for guesses in (proposal.looked_up, proposal.guessed):
             slot.odds.expect(position, ask.assumed, guesses)

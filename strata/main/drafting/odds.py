@@ -63,6 +63,8 @@ class Odds:
 
     def settle(self, tokens: Sequence[int]) -> None:
         """Judge the guesses that `tokens` now reach, each only if all before it held."""
+        if not self._open:
+            return
         for forecast in self._open:
             while forecast.guesses and forecast.position < len(tokens):
                 token, kind = forecast.guesses.popleft()

@@ -184,7 +184,11 @@ class Scheduler:
         return [] if ready and self._readers(live) else ready[: -(-len(decoding) // self._num_stages)]
 
     def _windows(self, group: list[Answer]) -> list[Piece]:
-        asks = [Ask(a.slot, a.tokens, a.max_length - len(a.tokens) - 1) for a in group if self._drafts(a)]
+        asks = [
+            Ask(answer.slot, answer.tokens, answer.max_length - len(answer.tokens) - 1, choose=answer.picker.guess)
+            for answer in group
+            if self._drafts(answer)
+        ]
         drafts = dict(zip((ask.slot for ask in asks), self._draft(asks), strict=True))
         self._num_turns += 1
         pieces = []
@@ -213,7 +217,7 @@ class Scheduler:
         lead, limit = answer.windows[0].tokens[1:], answer.max_length - answer.num_sent - 1
         if limit < 1:
             return []
-        (draft,) = self._draft([Ask(answer.slot, answer.tokens, limit, lead, bet=True)])
+        (draft,) = self._draft([Ask(answer.slot, answer.tokens, limit, lead, bet=True, choose=answer.picker.guess)])
         if not self.bets.accepts(draft.chance if draft.tokens else 0.0, self._stage_s):
             return []
         self.totals.bets += 1

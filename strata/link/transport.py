@@ -14,6 +14,7 @@ TOKEN_KEY, LINK_KEY = "strata-token-bin", "strata-link"
 _MAX_MESSAGE_BYTES = 4 << 20
 # What gRPC accepts ahead of the reader, so that the next chunk arrives while the stage computes this one.
 _LOOKAHEAD_BYTES = 256 << 20
+_FRAME_BYTES, _READ_BYTES = 1 << 20, 1 << 16
 
 _Options = list[tuple[str, int]]
 
@@ -46,6 +47,10 @@ def _shared_options(silence_s: float | None) -> _Options:
         # The probe would replace the lookahead with its own estimate, and costs a ping for each message.
         ("grpc.http2.bdp_probe", 0),
         ("grpc.http2.max_pings_without_data", 0),
+        # A window's rows then take one frame and one read, which saves a tenth of a hop.
+        ("grpc.http2.max_frame_size", _FRAME_BYTES),
+        ("grpc.experimental.tcp_read_chunk_size", _READ_BYTES),
+        ("grpc.experimental.tcp_min_read_chunk_size", _READ_BYTES),
     ]
     if silence_s is not None:
         half_ms = round(silence_s * 500)

@@ -71,6 +71,10 @@ class Costs:
             self._prices[num_slots] = Prices(min(max(row, _LEAST_ROW), _GREATEST_ROW), step)
         return self._prices[num_slots]
 
+    def wants_narrow_pass(self, num_slots: int) -> bool:
+        """Whether the next pass should have fewer drafts than pay, since passes of one width tell nothing."""
+        return self._num_passes % 4 == 3 and self._may_learn and not self._are_enough(self._rows[num_slots])
+
     def time_pass(self, num_slots: int, num_rows: int, seconds: float) -> None:
         self._num_passes += 1
         if self._num_passes % _REVIEW_PASSES == 0:
@@ -94,5 +98,13 @@ class Costs:
             self._steps[num_slots].append((self._num_passes, seconds / plain))
 
     def _learned(self, samples: _Samples, prior: float) -> float:
-        recent = [price for number, price in samples if self._num_passes - number < _LAPSE_PASSES]
-        return median(recent) if self._num_passes >= self._num_fixed and len(recent) >= _MIN_SAMPLES else prior
+        return median(price for _, price in samples) if self._may_learn and self._are_enough(samples) else prior
+
+    def _are_enough(self, samples: _Samples) -> bool:
+        while samples and self._num_passes - samples[0][0] >= _LAPSE_PASSES:
+            samples.popleft()
+        return len(samples) >= _MIN_SAMPLES
+
+    @property
+    def _may_learn(self) -> bool:
+        return self._num_passes >= self._num_fixed

@@ -134,7 +134,11 @@ class Drafter:
         if self._layer:
             pairs = zip(asks, proposals, strict=True)
             self._run_layer(self._layer, [pair for pair in pairs if self._wants_layer(self._layer, *pair)], len(asks))
-        return [self._conclude(ask, proposal) for ask, proposal in zip(asks, proposals, strict=True)]
+        is_narrow = self._options.spec_min_p is None and self._costs.wants_narrow_pass(len(asks))
+        return [
+            self._conclude(ask, proposal, is_narrow and not ask.bet)
+            for ask, proposal in zip(asks, proposals, strict=True)
+        ]
 
     def _propose(self, ask: Ask, prices: Prices) -> Proposal:
         """With the lookup's guesses in it."""
@@ -182,7 +186,7 @@ class Drafter:
         probability = float(weights[(ids == token).argmax()] / weights.sum())
         return (self.script(ask.slot, position, token), 1.0) if self.script else (token, probability)
 
-    def _conclude(self, ask: Ask, proposal: Proposal) -> Draft:
+    def _conclude(self, ask: Ask, proposal: Proposal, is_narrow: bool) -> Draft:
         if not (proposal.looked_up or proposal.guessed):
             return Draft()
         slot, position = self._slots[ask.slot], len(ask.tokens)
@@ -191,7 +195,7 @@ class Drafter:
         tokens, chances = proposal.choose()
         if not tokens:
             return Draft()
-        draft = Draft(tuple(tokens), self._chance_of_assumed(ask) * chances[0])
+        draft = Draft(tuple(tokens[: len(tokens) // (1 + is_narrow)]), self._chance_of_assumed(ask) * chances[0])
         slot.chances = dict(zip(enumerate(tokens, position + len(ask.assumed)), chances, strict=True))
         return draft
 

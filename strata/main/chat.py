@@ -17,57 +17,70 @@ from strata.errors import StrataError, printable
 from strata.main.tokenizer import Tokenizer
 
 _USE_RAW = "pass --raw to send the prompt as it is"
+_TAG = re.compile(r"<[^<>\s]+>")
 _TOKEN_VARIABLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 
 
 class ChatTemplate:
     """A template is code from the model's publisher, so it runs in Jinja's sandbox."""
 
-    def __init__(self, metadata: Mapping[str, Any], tokenizer: Tokenizer) -> None:
+    def __init__(self, metadata: Mapping[str, Any], tokenizer: Tokenizer, remedy: str = _USE_RAW) -> None:
+        """`remedy` ends the message of any error."""
+        self._remedy = remedy
         source = metadata.get("tokenizer.chat_template")
         if not isinstance(source, str) or not source:
-            raise StrataError(f"the model has no chat template; {_USE_RAW}")
+            raise StrataError(f"the model has no chat template; {self._remedy}")
         try:
             self._template = _environment().from_string(source)
         except (jinja2.TemplateError, SyntaxError, RecursionError) as error:
             raise StrataError(
-                f"the model's chat template is not valid Jinja ({printable(str(error))}); {_USE_RAW}"
+                f"the model's chat template is not valid Jinja ({printable(str(error))}); {self._remedy}"
             ) from None
         self._tokenizer = tokenizer
         self._defaults: dict[str, Any] = {"add_generation_prompt": True, "tools": None, "documents": None}
         for variable, role in _TOKEN_VARIABLES.items():
             if (text := tokenizer.role_text(role)) is not None:
                 self._defaults[variable] = text
-        self._guard = _ControlGuard(tokenizer.control_texts)
+        # Digits pass unchanged through JSON, trimming and changes of case, and a caller cannot guess these.
+        self._mark = str(10**39 + secrets.randbelow(10**39))
+        self._guard = _Guard(tokenizer.control_texts, self._mark)
+        tags = frozenset(filter(_TAG.fullmatch, tokenizer.added_ids))
+        self._strict_guard = _Guard(tokenizer.control_texts | tags, self._mark)
 
-    def render(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> str:
+    def render(self, messages: Sequence[Mapping[str, Any]], /, **variables: Any) -> str:
         """The prompt as text. It ends with the opening of the reply, unless `add_generation_prompt=False`."""
         try:
             return self._template.render(self._defaults | variables, messages=messages)
         # The template's expressions can raise whatever Python can.
         except Exception as error:
             raise StrataError(
-                f"the model's chat template failed: {printable(str(error))}; change the messages, or {_USE_RAW}"
+                f"the model's chat template failed: {printable(str(error))}; change the messages, or {self._remedy}"
             ) from None
 
-    def encode(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> list[int]:
-        """The ids of `render`'s text. Only the template can write a control token: in a message, its text is text."""
-        marked = self.render(self._guard.mark(messages), **self._guard.mark(variables))
-        return self._tokenizer.encode_guarded(*self._guard.unmark(marked))
+    def encode(self, messages: Sequence[Mapping[str, Any]], /, **variables: Any) -> list[int]:
+        """The ids of `render`'s text. Only the template can write a control token: in a message, its text is text.
+
+        So are tags such as `</tool_response>` in what users and tools say. The assistant's own are its tokens.
+        """
+        marked = [
+            (self._strict_guard if message.get("role") in ("user", "tool") else self._guard).mark(message)
+            for message in messages
+        ]
+        parts = self.render(marked, **self._guard.mark(variables)).split(self._mark)
+        return self._tokenizer.encode_guarded("".join(parts), set(accumulate(map(len, parts[:-1]))))
 
 
-class _ControlGuard:
-    """Follows control-token text from the caller's strings, through a template, to its offsets in the prompt.
+class _Guard:
+    """Follows the text of certain tokens from the caller's strings, through a template, to its offsets in the prompt.
 
     A mark goes in front of each occurrence, and is taken out again before encoding. So the prompt is still encoded
     in one piece, and text merges across the edges of a message just as it would without the guard.
     """
 
-    def __init__(self, control_texts: frozenset[str]) -> None:
-        # Digits pass unchanged through JSON, trimming and changes of case, and a caller cannot guess these.
-        self._mark = str(10**39 + secrets.randbelow(10**39))
-        self._before_control = re.compile(f"(?={'|'.join(map(re.escape, control_texts)) or '(?!)'})")
-        self._openings = {text[:length] for text in control_texts for length in range(1, len(text))}
+    def __init__(self, texts: frozenset[str], mark: str) -> None:
+        self._mark = mark
+        self._pattern = re.compile("|".join(map(re.escape, texts)) or "(?!)")
+        self._openings = {text[:length] for text in texts for length in range(1, len(text))}
         self._longest_opening = max(map(len, self._openings), default=0)
 
     def mark(self, value: Any) -> Any:
@@ -81,17 +94,14 @@ class _ControlGuard:
         return value
 
     def _mark_text(self, text: str) -> str:
-        starts = {match.start() for match in self._before_control.finditer(text)}
-        # A template may trim this string and join it to another that holds the rest of a control token.
+        starts, start = set(), -1
+        while match := self._pattern.search(text, start + 1):
+            starts.add(start := match.start())
+        # A template may trim this string and join it to another that holds the rest of a token.
         end = len(text.rstrip())
         starts.update(i for i in range(max(0, end - self._longest_opening), end) if text[i:end] in self._openings)
         cuts = sorted(starts)
         return self._mark.join(text[start:stop] for start, stop in zip([0, *cuts], [*cuts, len(text)], strict=True))
-
-    def unmark(self, marked: str) -> tuple[str, set[int]]:
-        """The text without its marks, and the offsets in it where they stood."""
-        parts = marked.split(self._mark)
-        return "".join(parts), set(accumulate(map(len, parts[:-1])))
 
 
 class _GenerationTag(jinja2.ext.Extension):

@@ -50,8 +50,8 @@ class Tokenizer:
 
         controls = self._ids_by_text(TokenType.CONTROL, TokenType.UNKNOWN)
         self.control_texts = frozenset(controls)
-        self._added_ids = self._ids_by_text(TokenType.USER_DEFINED) | controls
-        longest_first = sorted(self._added_ids, key=len, reverse=True)
+        self.added_ids = self._ids_by_text(TokenType.USER_DEFINED) | controls
+        longest_first = sorted(self.added_ids, key=len, reverse=True)
         self._added_pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
         # SentencePiece has fixed ids for these two, which a file may leave unsaid.
@@ -64,7 +64,7 @@ class Tokenizer:
         self._adds_bos = bool(metadata.get("tokenizer.ggml.add_bos_token", self._vocabulary.adds_bos))
         stops = [self._role_ids[role] for role in ("eos", "eot", "eom")]
         stops += map(self._checked_id, np.ravel(metadata.get("tokenizer.ggml.eos_token_ids", [])))
-        stops += map(self._added_ids.get, _END_OF_REPLY)
+        stops += map(self.added_ids.get, _END_OF_REPLY)
         self.stop_ids = frozenset(token_id for token_id in stops if token_id is not None)
 
     def _ids_by_text(self, *types: TokenType) -> dict[str, int]:
@@ -89,29 +89,36 @@ class Tokenizer:
 
         Without `special`, the text of a control token is encoded like any other text.
         """
-        ids = self.encode_guarded(text, () if special else range(len(text)))
+        ids = self._encode(text, lambda match: not special and match[0] in self.control_texts)
         if add_bos and self._adds_bos and self.bos_id is not None and ids[:1] != [self.bos_id]:
             ids.insert(0, self.bos_id)
         return ids
 
     def encode_guarded(self, text: str, guarded: Container[int]) -> list[int]:
-        """Encode `text` so that no control token begins at one of the offsets in `guarded`."""
+        """Encode `text` so that no added token begins at one of the offsets in `guarded`."""
+        return self._encode(text, lambda match: match.start() in guarded)
+
+    def encode_continuation(self, text: str, allowed: Container[str] = ()) -> list[int]:
+        """Tokens that spell exactly `text`, with no control token but the `allowed` ones."""
+        return self._encode(text, lambda match: match[0] in self.control_texts and match[0] not in allowed, False)
+
+    def _encode(self, text: str, is_text: Callable[[re.Match[str]], bool], is_start: bool = True) -> list[int]:
         if surrogate := _SURROGATE.search(text):
             raise StrataError(f"the text holds {surrogate[0]!a}, which is not a character; give it as valid UTF-8")
         ids: list[int] = []
         plain_start = search_start = 0
         while match := self._added_pattern.search(text, search_start):
-            if match[0] in self.control_texts and match.start() in guarded:
+            if is_text(match):
                 search_start = match.start() + 1
                 continue
-            ids += self._encode_plain(text[plain_start : match.start()])
-            ids.append(self._added_ids[match[0]])
+            ids += self._encode_plain(text[plain_start : match.start()], is_start)
+            ids.append(self.added_ids[match[0]])
             plain_start = search_start = match.end()
-        return ids + self._encode_plain(text[plain_start:])
+        return ids + self._encode_plain(text[plain_start:], is_start)
 
-    def _encode_plain(self, text: str) -> list[int]:
+    def _encode_plain(self, text: str, is_start: bool) -> list[int]:
         try:
-            return self._vocabulary.encode(text) if text else []
+            return self._vocabulary.encode(text, is_start) if text else []
         except ValueError as error:
             raise StrataError(f"the model's vocabulary is damaged ({printable(str(error))}); {USE_IDS}") from None
 
@@ -124,7 +131,7 @@ class Tokenizer:
         token = self._tokens[token_id]
         if self._types[token_id] == TokenType.UNUSED:
             return b""
-        return token.encode() if self._added_ids.get(token) == token_id else self._vocabulary.to_bytes(token)
+        return token.encode() if self.added_ids.get(token) == token_id else self._vocabulary.to_bytes(token)
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of `ids`, control tokens included; the same as a stream gives for them."""

@@ -61,7 +61,7 @@ class ByteLevelVocabulary:
         )
         return tokenizer.compile()
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, is_start: bool) -> list[int]:
         return self._encoder.encode(text).ids
 
     def to_bytes(self, token: str) -> bytes:
@@ -96,8 +96,9 @@ class SentencePieceVocabulary:
         model = models.BPE(ids, [merge[2:] for merge in ranked], unk_token=unknown, byte_fallback=has_bytes)
         return tokenizers.Tokenizer(model).compile()
 
-    def encode(self, text: str) -> list[int]:
-        return self._encoder.encode((self._prefix + text).replace(" ", _SPACE_MARK)).ids
+    def encode(self, text: str, is_start: bool) -> list[int]:
+        """The start of a text gains a space, if the file asks for that."""
+        return self._encoder.encode((self._prefix * is_start + text).replace(" ", _SPACE_MARK)).ids
 
     def to_bytes(self, token: str) -> bytes:
         byte = _BYTE_TOKEN.fullmatch(token)

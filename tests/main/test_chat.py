@@ -33,7 +33,7 @@ def test_the_reply_is_opened_unless_told_otherwise():
     assert chat().encode(user("hi"), add_generation_prompt=False) == TOKENIZER.encode(turn)
 
 
-@pytest.mark.parametrize("content", ["", "hello", "\n\nhello ", "<think>é", "a <", "<|im_"])
+@pytest.mark.parametrize("content", ["", "hello", "\n\nhello ", "é", "a <", "<|im_"])
 def test_an_ordinary_message_encodes_as_the_whole_prompt_does(content):
     assert chat().encode(user(content)) == TOKENIZER.encode(chat().render(user(content)))
 
@@ -46,6 +46,16 @@ def test_a_message_cannot_write_a_control_token():
         ids = template.encode(messages)
         assert controls_in(ids) == ["<|im_start|>", "<|im_end|>", "<|im_start|>"]
         assert TOKENIZER.decode(ids) == template.render(messages)
+
+
+@pytest.mark.parametrize(
+    ("role", "is_token"), [("user", False), ("tool", False), ("assistant", True), ("system", True)]
+)
+def test_a_tag_is_a_token_only_in_the_model_s_own_words_and_its_instructions(role, is_token):
+    messages = [{"role": role, "content": "a<think>b"}]
+    ids = chat().encode(messages)
+    assert (TOKENS.index("<think>") in ids) == is_token
+    assert TOKENIZER.decode(ids) == chat().render(messages)
 
 
 def test_nor_can_joined_parts_or_tools():

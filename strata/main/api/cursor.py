@@ -1,0 +1,81 @@
+"""Reads text that is still arriving.
+
+A reader is a generator that yields when it needs more text. It decides nothing until the text decides it, so what
+it makes of a text cannot depend on how the text was cut.
+"""
+
+from collections.abc import Callable, Generator, Iterable
+from typing import TypeVar
+
+_Result = TypeVar("_Result")
+Reader = Generator[None, None, _Result]
+Sink = Callable[[str], object]
+
+
+def undecided_from(text: str, start: int, tags: Iterable[str]) -> int:
+    """The first offset from `start` on at which the rest of `text` is the beginning of a tag; else its length."""
+    first = len(text)
+    for tag in tags:
+        at = text.find(tag[0], max(start, len(text) - len(tag) + 1), first)
+        while at >= 0 and not tag.startswith(text[at:]):
+            at = text.find(tag[0], at + 1, first)
+        if at >= 0:
+            first = at
+    return first
+
+
+class Cursor:
+    """All the text so far, and a place in it, which a reader may set back.
+
+    Once `is_ended`, no reader yields. `is_cut` says that a limit ended the text, and not the model.
+    """
+
+    def __init__(self) -> None:
+        self.text = ""
+        self.at = 0
+        self.is_ended = False
+        self.is_cut = False
+
+    @property
+    def is_spent(self) -> bool:
+        return self.is_ended and self.at == len(self.text)
+
+    def take(self, *tags: str) -> Reader[str | None]:
+        """Pass the tag that stands here, if one does. No tag may be the beginning of another."""
+        while True:
+            for tag in tags:
+                if self.text.startswith(tag, self.at):
+                    self.at += len(tag)
+                    return tag
+            if self.is_ended or undecided_from(self.text, self.at, tags) > self.at:
+                return None
+            yield
+
+    def peek(self, *tags: str) -> Reader[str | None]:
+        """The tag that follows any white space here. The place does not move."""
+        start = self.at
+        yield from self.skip()
+        tag = yield from self.take(*tags)
+        self.at = start
+        return tag
+
+    def skip(self, characters: str = " \t\r\n") -> Reader[None]:
+        while True:
+            while self.at < len(self.text) and self.text[self.at] in characters:
+                self.at += 1
+            if self.is_ended or self.at < len(self.text):
+                return
+            yield
+
+    def until(self, tags: Iterable[str], sink: Sink) -> Reader[str | None]:
+        """Give `sink` the text before the first of `tags`, and pass that tag. None means that the text ended first."""
+        while True:
+            decided = len(self.text) if self.is_ended else undecided_from(self.text, self.at, tags)
+            found = [(at, tag) for tag in tags if 0 <= (at := self.text.find(tag, self.at)) <= decided]
+            stop, tag = min(found) if found else (decided, "")
+            if stop > self.at:
+                sink(self.text[self.at : stop])
+            self.at = stop + len(tag)
+            if tag or self.is_ended:
+                return tag or None
+            yield

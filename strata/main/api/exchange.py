@@ -1,0 +1,130 @@
+"""One request for a reply, from its body to its last byte, or to the moment that its client leaves."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable
+from contextlib import ExitStack, aclosing
+
+from starlette.responses import JSONResponse, Response
+from starlette.types import Receive, Scope, Send
+
+from strata.errors import StrataError
+from strata.main.api.answer import Answer
+from strata.main.api.body import parse_body
+from strata.main.api.errors import as_api_error
+from strata.main.api.formats.fields import Body
+from strata.main.api.formats.writer import Event, Writer, encode_event
+from strata.main.api.prompting import Job
+from strata.main.api.reply import End, Piece
+from strata.main.api.service import Service
+from strata.main.generation import Generation
+
+log = logging.getLogger(__name__)
+
+# Each wake-up takes the interpreter and a core from the engine, so a reply is passed on about 30 times a second.
+_PACE_S = 0.03
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+class Exchange(Response):
+    """An error before the first byte is raised, and so gets its HTTP status. A later one is the stream's last event."""
+
+    def __init__(self, service: Service, kind: type[Body], body: bytes) -> None:
+        super().__init__()
+        self._service, self._kind, self._body = service, kind, body
+        self._start = time.perf_counter()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        replying = asyncio.create_task(self._reply(scope, receive, send))
+        # The body has been read, so all that is left to receive is word that the client has gone.
+        leaving = asyncio.ensure_future(receive())
+        try:
+            await asyncio.wait((replying, leaving), return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            leaving.cancel()
+            has_ended = not replying.cancel()
+        if has_ended:
+            replying.result()
+
+    def _prepare(self) -> tuple[Body, list[Job], Writer]:
+        body = parse_body(self._body, self._kind)
+        jobs = [self._service.prompter.job(query) for query in body.queries()]
+        return body, jobs, body.writer(body.model or self._service.name)
+
+    async def _reply(self, scope: Scope, receive: Receive, send: Send) -> None:
+        service = self._service
+        body, jobs, writer = await service.off_loop(self._prepare)
+        with ExitStack() as cancelling:
+            choices = [
+                (Answer(job, service.prompter.tokenizer), cancelling.enter_context(service.submit(job.request)))
+                for job in jobs
+            ]
+            async with aclosing(self._events(choices, writer)) as batches:
+                if body.stream:
+                    await self._stream(batches, writer, send)
+                    return
+                async for events in batches:
+                    for _ in events:
+                        pass
+        await JSONResponse(writer.whole())(scope, receive, send)
+
+    async def _events(
+        self, choices: list[tuple[Answer, Generation]], writer: Writer
+    ) -> AsyncGenerator[Iterable[Event], None]:
+        """Batches of events, with no longer between them than the keep-alive interval. Each must be run through."""
+        is_open = False
+        for answer, generation in choices:
+            while answer.end is None:
+                pieces = await self._next_pieces(answer, generation)
+                if not is_open:
+                    yield writer.open(answer.usage)
+                    is_open = True
+                yield (event for piece in pieces for event in writer.write(piece))
+                if answer.end is None and answer.has_begun and not answer.is_done:
+                    await asyncio.sleep(_PACE_S)
+
+    async def _next_pieces(self, answer: Answer, generation: Generation) -> list[Piece]:
+        had_begun = answer.has_begun
+        # Half the interval, since it may be nearly spent by tokens that showed nothing.
+        events = await generation.next_events(self._service.options.keep_alive_s / 2)
+        pieces = [piece for event in events for piece in answer.take(event)]
+        if answer.has_begun and not had_begun:
+            self._service.metrics.first_token_s.observe(time.perf_counter() - self._start)
+        if answer.end:
+            self._note(answer.end)
+        elif answer.is_done:
+            generation.cancel()
+        return pieces
+
+    async def _stream(self, batches: AsyncIterator[Iterable[Event]], writer: Writer, send: Send) -> None:
+        async def write(text: str, has_more: bool = True) -> float:
+            await send({"type": "http.response.body", "body": text.encode(), "more_body": has_more})
+            return time.perf_counter()
+
+        opening = await anext(batches)
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        written_at, ending = await write("".join(map(encode_event, opening))), ""
+        try:
+            async for events in batches:
+                if text := "".join(map(encode_event, events)):
+                    written_at = await write(text)
+                elif time.perf_counter() - written_at >= self._service.options.keep_alive_s / 2:
+                    written_at = await write(encode_event(writer.keep_alive()))
+        except Exception as error:
+            log.warning("a reply failed: %s", error, exc_info=not isinstance(error, StrataError))
+            ending = encode_event(writer.fail(as_api_error(error)))
+        await write(ending, has_more=False)
+
+    def _note(self, end: End) -> None:
+        usage = end.usage
+        self._service.metrics.reply_s.observe(time.perf_counter() - self._start)
+        log.info(
+            "reused %d tokens, read %d at %.1f a second, and wrote %d at %.1f (%s)",
+            *(usage.num_cached, usage.num_prompt - usage.num_cached, usage.prompt_tok_s),
+            *(usage.num_generated, usage.decode_tok_s, end.reason),
+        )

@@ -1,0 +1,178 @@
+"""The fields that several APIs share."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, AliasChoices, BaseModel, BeforeValidator, Field, field_validator, model_validator
+
+from strata.main.api.errors import not_text
+from strata.main.api.formats.writer import Writer
+from strata.main.api.query import Effort, Json, Query, read_arguments
+
+MAX_CHOICES = 16
+MAX_TOP_LOGPROBS = 20
+
+
+class Fields(BaseModel):
+    """An unknown field is passed over, since clients send those of other servers. A null one counts as absent."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, value: Any) -> Any:
+        return {key: item for key, item in value.items() if item is not None} if isinstance(value, dict) else value
+
+
+def _token_limit(limit: int) -> int | None:
+    if limit < 1 and limit != -1:
+        raise ValueError("Input should be at least 1, or -1 for no limit")
+    return None if limit == -1 else limit
+
+
+def listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def as_parts(value: Any) -> Any:
+    """Content is a string or a list of parts."""
+    if not isinstance(value, str | list):
+        raise ValueError("Input should be a string or a list of parts")
+    return [{"text": part} if isinstance(part, str) else part for part in listed(value)]
+
+
+TokenLimit = Annotated[int | None, AfterValidator(_token_limit)]
+TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+Stops = Annotated[list[Annotated[str, Field(max_length=1024)]], Field(max_length=64), BeforeValidator(listed)]
+CallArguments = Annotated[Json, BeforeValidator(lambda given: read_arguments(given) if type(given) is str else given)]
+# A name has to fit inside `<function=NAME>`.
+ToolName = Annotated[str, Field(pattern=r"^[^\s<>\"']+$", max_length=256)]
+
+
+class Part(Fields):
+    type: str = "text"
+    text: str = Field("", validation_alias=AliasChoices("text", "refusal"))
+
+    def as_text(self) -> str:
+        if self.type not in ("text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal"):
+            raise not_text(self.type)
+        return self.text
+
+
+Parts = Annotated[list[Part], BeforeValidator(as_parts)]
+
+
+def text_of(parts: Sequence[Part], separator: str = "\n\n") -> str:
+    return separator.join(filter(None, (part.as_text() for part in parts)))
+
+
+class NamedSchema(Fields):
+    body: Json | None = Field(default=None, validation_alias="schema")
+
+
+class Format(NamedSchema):
+    """Chat completions wrap the schema in `json_schema`; the other APIs give it directly."""
+
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: NamedSchema = NamedSchema()
+
+    @model_validator(mode="after")
+    def _has_schema(self) -> "Format":
+        if self.type == "json_schema" and self.body is None and self.json_schema.body is None:
+            raise ValueError("The type json_schema needs a schema")
+        return self
+
+    def as_schema(self) -> Json | None:
+        given = self.body if self.json_schema.body is None else self.json_schema.body
+        if self.type == "text":
+            return None
+        return {"type": "object"} if given is None else given
+
+
+class Reasoning(Fields):
+    effort: Effort | None = None
+    enabled: bool | None = None
+    summary: str | None = None
+
+
+class Body(Fields):
+    """A request for a reply. Every API takes llama-server's sampling and thinking fields beside its own."""
+
+    model: str | None = Field(None, max_length=1024)
+    stream: bool = False
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repeat_penalty: float | None = Field(None, validation_alias=AliasChoices("repeat_penalty", "repetition_penalty"))
+    repeat_last_n: int | None = None
+    seed: int | None = None
+    logit_bias: dict[int, float] = {}
+    stop: Stops = Field([], validation_alias=AliasChoices("stop", "stop_sequences"))
+    ignore_eos: bool = False
+    cache_prompt: bool = True
+    reasoning: Reasoning = Reasoning()
+    reasoning_effort: Effort | None = None
+    enable_thinking: bool | None = None
+    chat_template_kwargs: Json = {}
+    grammar: Literal[""] = ""
+
+    @field_validator("grammar", mode="before")
+    @classmethod
+    def _no_grammar(cls, grammar: Any) -> Any:
+        if grammar:
+            raise ValueError("GBNF grammars are not supported; give a JSON schema")
+        return ""
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _biases(cls, biases: Any) -> Any:
+        """llama-server also takes pairs, and `false` for a ban."""
+        if isinstance(biases, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in biases):
+            biases = {str(token): bias for token, bias in biases}
+        if isinstance(biases, dict):
+            return {token: -math.inf if bias is False else bias for token, bias in biases.items()}
+        return biases
+
+    @abstractmethod
+    def queries(self) -> list[Query]:
+        """One for each choice of the reply."""
+
+    @abstractmethod
+    def writer(self, model: str) -> Writer: ...
+
+    def query(self, **fields: Any) -> Query:
+        """A query of the shared fields. `fields` that are not None add to them, or take their place."""
+        sampling = {
+            "temperature": self.temperature,
+            "top_k": 0 if self.top_k == -1 else self.top_k,
+            "top_p": self.top_p,
+            "min_p": self.min_p,
+            "presence_penalty": self.presence_penalty,
+            "frequency_penalty": self.frequency_penalty,
+            "repeat_penalty": self.repeat_penalty,
+            "penalty_window": self.repeat_last_n,
+            "seed": None if self.seed == -1 else self.seed,
+        }
+        thinking = self.chat_template_kwargs.get("enable_thinking", self.enable_thinking)
+        shared = Query(
+            sampling={name: value for name, value in sampling.items() if value is not None},
+            logit_bias=self.logit_bias,
+            stop_strings=self.stop,
+            ignore_eos=self.ignore_eos,
+            reuse=self.cache_prompt,
+            thinking=self.reasoning.enabled if thinking is None else thinking not in (False, "false"),
+            effort=self.reasoning_effort or self.reasoning.effort,
+            template_variables=self.chat_template_kwargs,
+        )
+        return replace(shared, **{name: value for name, value in fields.items() if value is not None})
+
+
+def variations(query: Query, count: int) -> list[Query]:
+    """`count` choices of one query. The first keeps its seed."""
+    if (seed := query.sampling.get("seed")) is None:
+        return [query] * count
+    return [replace(query, sampling={**query.sampling, "seed": seed + index}) for index in range(count)]

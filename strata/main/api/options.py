@@ -1,0 +1,16 @@
+"""How the server listens, whom it lets in, and its limits."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class ServerOptions:
+    host: str = "127.0.0.1"
+    port: int = 8080
+    api_key: str | None = field(default=None, repr=False)
+    allow_no_key: bool = False
+    allowed_hosts: tuple[str, ...] = ()
+    allowed_origins: tuple[str, ...] = ()
+    max_body_mib: int = 16
+    keep_alive_s: float = 2.0
+    drain_timeout_s: int = 30

@@ -1,0 +1,101 @@
+"""Gives a tool's arguments the types that its schema asks for."""
+
+import ast
+import json
+from typing import Any
+
+from strata.main.api.query import Json, to_json
+
+_KIND_OF = {
+    type(None): "null",
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    str: "string",
+    list: "array",
+    dict: "object",
+}
+_ANY_KIND = frozenset(_KIND_OF.values())
+# Bounds the work on a schema that refers to itself.
+_MAX_STEPS = 256
+
+
+def alternatives(schema: Any, root: Json) -> list[Json]:
+    """The schemas that `schema` offers a choice of, with references into `root` followed."""
+    found: list[Json] = []
+    waiting = [schema]
+    for _ in range(_MAX_STEPS):
+        if not waiting:
+            return found
+        schema = waiting.pop(0)
+        schema = dict(schema) if isinstance(schema, dict) else {}
+        if isinstance(reference := schema.pop("$ref", None), str):
+            waiting.append(_follow(reference, root) | schema)
+        elif key := next((key for key in ("anyOf", "oneOf") if isinstance(schema.get(key), list)), None):
+            waiting += [_merged(choice, schema, key) for choice in schema[key]]
+        elif isinstance(schema.get("allOf"), list) and len(schema["allOf"]) == 1:
+            waiting.append(_merged(schema["allOf"][0], schema, "allOf"))
+        else:
+            found.append(schema)
+    return [{}]
+
+
+def _merged(inner: Any, outer: Json, key: str) -> Json:
+    return {name: value for name, value in outer.items() if name != key} | (inner if isinstance(inner, dict) else {})
+
+
+def _follow(reference: str, root: Any) -> Json:
+    for step in reference.split("/")[1:]:
+        root = root.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(root, dict) else None
+    return root if isinstance(root, dict) else {}
+
+
+def listed_values(schema: Json) -> list[Any] | None:
+    if "const" in schema:
+        return [schema["const"]]
+    return schema["enum"] if isinstance(schema.get("enum"), list) else None
+
+
+def kinds_of(schema: Json) -> frozenset[str]:
+    """The JSON types that one alternative allows."""
+    if (values := listed_values(schema)) is not None:
+        return frozenset(_KIND_OF[type(value)] for value in values)
+    named = schema.get("type")
+    kinds = {str(kind).lower() for kind in (named if isinstance(named, list) else [named])} & _ANY_KIND
+    if schema.get("nullable") is True and kinds:
+        kinds.add("null")
+    return frozenset(kinds | {"integer"} if "number" in kinds else kinds) or _ANY_KIND
+
+
+def parameter_kinds(schema: Json) -> dict[str, frozenset[str]]:
+    """The JSON types of each parameter that a tool's schema names."""
+    kinds: dict[str, frozenset[str]] = {}
+    for shape in alternatives(schema, schema):
+        if isinstance(properties := shape.get("properties"), dict):
+            for name, parameter in properties.items():
+                kinds[name] = kinds.get(name, frozenset()).union(*map(kinds_of, alternatives(parameter, schema)))
+    return kinds
+
+
+def from_text(text: str, kinds: frozenset[str] | None) -> Any:
+    """What `text` spells, if that is of one of `kinds`; else the text. None stands for an unknown parameter."""
+    # Some templates show the model its earlier calls with Python's `True` and `None`, and it then writes those.
+    for read in (json.loads,) if kinds is None or "string" in kinds else (json.loads, ast.literal_eval):
+        try:
+            value = json.loads(to_json(read(text.strip())).encode())
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            continue
+        if isinstance(value, float) and value.is_integer() and kinds and "number" not in kinds:
+            value = int(value)
+        if not isinstance(value, str) and _KIND_OF[type(value)] in (kinds or _ANY_KIND):
+            return value
+    return None if text == "None" and kinds and kinds != _ANY_KIND and "null" in kinds else text
+
+
+def from_value(value: Any, kinds: frozenset[str] | None) -> Any:
+    """`value`, from a call written as JSON, with quotes added or taken off if only they keep it from its type."""
+    if kinds is None or value is None or _KIND_OF[type(value)] in kinds:
+        return value
+    if isinstance(value, str):
+        return from_text(value, kinds)
+    return to_json(value) if "string" in kinds else value

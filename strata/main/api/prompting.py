@@ -1,0 +1,137 @@
+"""Turns a query into the engine's request. This is slow for a long prompt, so it runs off the event loop."""
+
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from strata.errors import StrataError
+from strata.main.api import grammar
+from strata.main.api.constraint import Constraints
+from strata.main.api.conversation import template_messages, template_tools
+from strata.main.api.dialect import Dialect
+from strata.main.api.errors import ApiError
+from strata.main.api.parser import CLOSE_THOUGHT, OPEN_THOUGHT, Expected, Thinking
+from strata.main.api.query import Query
+from strata.main.chat import ChatTemplate
+from strata.main.request import Request
+from strata.main.sampler import SamplingOptions
+from strata.main.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Prompt:
+    tokens: list[int]
+    thinking: Thinking = "never"
+
+
+@dataclass(frozen=True)
+class Job:
+    request: Request
+    expected: Expected
+
+
+class Prompter:
+    """Sampling falls back on `sampling`, then on what the model's metadata recommends."""
+
+    def __init__(
+        self, metadata: Mapping[str, Any], vocab_size: int, max_context: int, sampling: Mapping[str, Any]
+    ) -> None:
+        self.tokenizer = Tokenizer(metadata)
+        self.max_context = max_context
+        self._metadata, self._sampling = metadata, dict(sampling)
+        self.default_sampling = SamplingOptions.from_metadata(metadata, **sampling)
+        self._constraints = Constraints(self.tokenizer, vocab_size)
+        source = metadata.get("tokenizer.chat_template")
+        self._chat: tuple[ChatTemplate, Dialect] | None = None
+        if source:
+            template = ChatTemplate(metadata, self.tokenizer, "give another template with --chat-template")
+            self._chat = template, Dialect(template, self.tokenizer)
+        self._may_think = OPEN_THOUGHT in self.tokenizer.added_ids or CLOSE_THOUGHT in str(source)
+        # The encoder is built on first use, which would stall the server.
+        self.tokenizer.encode(" ")
+
+    def prompt(self, query: Query) -> Prompt:
+        if query.prompt is not None:
+            given = query.prompt
+            return Prompt(self.tokenizer.encode(given, add_bos=True) if isinstance(given, str) else list(given))
+        if self._chat is None:
+            raise StrataError(
+                "This model has no chat template. Use /v1/completions, or start the server with --chat-template."
+            )
+        template, dialect = self._chat
+        messages, opening = list(query.messages), None
+        if query.may_continue and messages[-1].role == "assistant" and not messages[-1].calls:
+            opening = None if grammar.is_constrained(query) else messages.pop().text
+        variables = self._variables(query, dialect) | ({"enable_thinking": False} if opening else {})
+        tokens = template.encode(template_messages(messages, query, dialect), **variables)
+        ending = self.tokenizer.decode(tokens[-len(CLOSE_THOUGHT) * 2 :]).rstrip()
+        if opening:
+            closing = f"\n{CLOSE_THOUGHT}\n\n" if ending.endswith(OPEN_THOUGHT) else ""
+            return Prompt(tokens + self.tokenizer.encode_continuation(closing + opening))
+        if ending.endswith(OPEN_THOUGHT):
+            return Prompt(tokens, "open")
+        return Prompt(tokens, "optional" if self._may_think and not ending.endswith(CLOSE_THOUGHT) else "never")
+
+    def _variables(self, query: Query, dialect: Dialect) -> dict[str, Any]:
+        variables: dict[str, Any] = {"tools": template_tools(query, dialect)}
+        if query.thinking is not None or query.effort is not None:
+            variables["enable_thinking"] = query.effort != "none" if query.thinking is None else query.thinking
+        if query.effort not in (None, "none") and (effort := dialect.nearest_effort(query.effort)):
+            variables["reasoning_effort"] = effort
+        return dict(query.template_variables) | variables
+
+    def job(self, query: Query) -> Job:
+        _check_tools(query)
+        sampling = self._sampling_of(query)
+        prompt = self.prompt(query)
+        room = self.max_context - len(prompt.tokens)
+        if room < 1:
+            # Agents know these words, and shorten their conversation on seeing them.
+            raise ApiError(
+                400,
+                f"prompt is too long: {len(prompt.tokens)} tokens > {self.max_context - 1} maximum. This model's "
+                f"maximum context length is {self.max_context} tokens. Shorten the prompt, or raise --max-context.",
+                "context_length_exceeded",
+            )
+        dialect = self._chat[1] if self._chat else None
+        constraint = None
+        if grammar.is_constrained(query):
+            form = dialect.call_form if dialect else "json"
+            constraint = self._constraints.compile(grammar.reply_grammar(query, prompt.thinking, form))
+        turn_token = dialect.turn_token if dialect else None
+        request = Request(
+            prompt=prompt.tokens,
+            max_tokens=min(query.max_tokens or room, room),
+            sampling=sampling,
+            stop_ids=() if query.ignore_eos and constraint is None else self.tokenizer.stop_ids,
+            num_logprobs=query.num_logprobs,
+            constraint=constraint,
+            logit_bias=query.logit_bias,
+            boundaries=[place for place, token in enumerate(prompt.tokens) if token == turn_token and place],
+            reuse=query.reuse,
+        )
+        expected = Expected(
+            prompt.thinking,
+            query.callable_tools,
+            is_single=query.tool_choice.is_single,
+            is_forced=query.tool_choice.mode == "required",
+            is_constrained=constraint is not None,
+            stop_strings=query.stop_strings,
+        )
+        return Job(request, expected)
+
+    def _sampling_of(self, query: Query) -> SamplingOptions:
+        chosen = {"seed": secrets.randbits(32)} | self._sampling | dict(query.sampling)
+        return SamplingOptions.from_metadata(self._metadata, **chosen)
+
+
+def _check_tools(query: Query) -> None:
+    names = {tool.name for tool in query.tools}
+    if len(names) < len(query.tools):
+        raise StrataError("Two tools have the same name. Give each its own.")
+    for name in query.tool_choice.names or ():
+        if name not in names:
+            raise StrataError(f"tool_choice names {name!r:.80}, which is not among the tools. Declare it.")
+    if query.tool_choice.mode == "required" and not query.callable_tools:
+        raise StrataError("tool_choice asks for a call, but there is no function to call. Declare one in tools.")

@@ -1,0 +1,73 @@
+"""The pieces of a reply, in the order that they come. Each API is written from these."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Thought:
+    text: str
+
+
+@dataclass(frozen=True)
+class Text:
+    text: str
+
+
+@dataclass(frozen=True)
+class CallStart:
+    name: str
+
+
+@dataclass(frozen=True)
+class Arguments:
+    """The next stretch of the open call's JSON object."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class CallEnd:
+    """The call's JSON is whole. A call that the token limit cut off has no end."""
+
+
+@dataclass(frozen=True)
+class Score:
+    """A token's bytes and log-probability, and those of the likeliest. It comes before the token's text."""
+
+    token: bytes
+    logprob: float
+    top: tuple[tuple[bytes, float], ...]
+
+
+@dataclass(frozen=True)
+class Usage:
+    """`num_cached` is a part of `num_prompt`, and `num_thought` of `num_generated`."""
+
+    num_prompt: int
+    num_cached: int = 0
+    num_generated: int = 0
+    num_thought: int = 0
+    num_drafted: int = 0
+    num_accepted: int = 0
+    prompt_s: float = 0.0
+    decode_s: float = 0.0
+
+    @property
+    def prompt_tok_s(self) -> float:
+        return (self.num_prompt - self.num_cached) / self.prompt_s if self.prompt_s else 0.0
+
+    @property
+    def decode_tok_s(self) -> float:
+        """The first token comes of reading the prompt."""
+        return max(self.num_generated - 1, 0) / self.decode_s if self.decode_s else 0.0
+
+
+@dataclass(frozen=True)
+class End:
+    reason: Literal["stop", "stop_string", "calls", "length"]
+    stop_string: str | None
+    usage: Usage
+
+
+Piece = Thought | Text | CallStart | Arguments | CallEnd | Score | End

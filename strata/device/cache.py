@@ -2,7 +2,6 @@
 
 import hashlib
 import importlib.util
-import json
 import logging
 import os
 import re
@@ -37,7 +36,8 @@ _MAX_COMPILERS, _KERNELS_PER_COMPILER = 8, 3
 
 def kernel_path(target: Target, kernel: Kernel) -> Path:
     """Where the compiled kernel is, or will be."""
-    key = hashlib.sha256(f"{_source_digest(kernel.name.rpartition('.')[0])} {kernel}".encode()).hexdigest()[:20]
+    sources = [_source_digest(part.name.rpartition(".")[0]) for part in kernel.parts]
+    key = hashlib.sha256(f"{sources} {kernel}".encode()).hexdigest()[:20]
     return cache_folder("kernels") / target.name / f"{kernel.name}-{key}{target.suffix}"
 
 
@@ -109,8 +109,7 @@ def _feed_compiler(target: Target, queue: deque[Kernel], bar: tqdm) -> None:
         assert child.stdin and child.stdout
         while True:
             kernel = queue.popleft()
-            request = [kernel.name, dict(kernel.options), str(kernel_path(target, kernel))]
-            print(json.dumps(request), file=child.stdin, flush=True)
+            print([(part.name, part.options) for part in kernel.parts], file=child.stdin, flush=True)
             if not child.stdout.readline():
                 raise RuntimeError(f"the compiler failed on {kernel} for {target.name}")
             bar.update()

@@ -10,9 +10,14 @@ from cuda.bindings import driver
 from strata.device.cache import kernel_path
 from strata.device.device import Device
 from strata.device.plan import Buffer, Kernel, Launch, Place, argument_words
+from strata.device.ptx import overlapping
 from strata.device.target import TARGETS
 from strata.errors import StrataError
 from strata.kernels.sizes import LANES
+
+_AMPERE, _HOPPER = 8, 9
+# The first in whose graphs a kernel may start early: CUDA 12.3.
+_OVERLAPPING_DRIVER = 12030
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
@@ -38,9 +43,12 @@ class CudaDevice(Device):
     """Every method first makes the context current, because any thread may be the one that calls."""
 
     def __init__(self, name: str, index: int) -> None:
-        self.name, self.target = name, TARGETS["nvidia"]
-        self._owned = ExitStack()
         card = _checked(driver.cuDeviceGet(index))
+        major = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
+        generation = _checked(driver.cuDeviceGetAttribute(major, card))
+        self.name, self.target = name, TARGETS["nvidia" if generation >= _AMPERE else "nvidia-pascal"]
+        self._overlaps = generation >= _HOPPER and _checked(driver.cuDriverGetVersion()) >= _OVERLAPPING_DRIVER
+        self._owned = ExitStack()
         self.max_buffer_bytes = _checked(driver.cuDeviceTotalMem(card))
         self._context = _checked(driver.cuDevicePrimaryCtxRetain(card))
         self._enter()
@@ -78,8 +86,7 @@ class CudaDevice(Device):
         for function, launch in zip(functions, launches, strict=True):
             words = argument_words(launch)
             addresses = words.ctypes.data + 8 * np.arange(len(words), dtype=np.uint64)
-            shape = launch.num_groups, 1, 1, launch.num_teams * LANES, 1, 1
-            _checked(driver.cuLaunchKernel(function, *shape, 0, self._stream, addresses.ctypes.data, 0))
+            _checked(driver.cuLaunchKernelEx(self._configuration(launch), function, addresses.ctypes.data, 0))
         graph = self._own(driver.cuStreamEndCapture(self._stream), "cuGraphDestroy")
         executable = self._own(driver.cuGraphInstantiate(graph, 0), "cuGraphExecDestroy")
 
@@ -118,9 +125,24 @@ class CudaDevice(Device):
         self._owned.callback(getattr(driver, release), handle)
         return handle
 
+    def _configuration(self, launch: Launch) -> Any:
+        shape = driver.CUlaunchConfig()
+        shape.gridDimX, shape.blockDimX, shape.hStream = launch.num_groups, launch.num_teams * LANES, self._stream
+        shape.gridDimY = shape.gridDimZ = shape.blockDimY = shape.blockDimZ = 1
+        if self._overlaps:
+            early = driver.CUlaunchAttribute()
+            early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            early.value.programmaticStreamSerializationAllowed = 1
+            shape.attrs, shape.numAttrs = [early], 1
+        return shape
+
+    def _image(self, kernel: Kernel) -> bytes:
+        ptx = kernel_path(self.target, kernel).read_text()
+        return (overlapping(ptx) if self._overlaps else ptx).encode()
+
     def _function(self, kernel: Kernel) -> Any:
         if kernel not in self._functions:
-            ptx = np.frombuffer(kernel_path(self.target, kernel).read_bytes() + b"\0", np.uint8)
-            module = self._own(driver.cuModuleLoadData(ptx.ctypes.data), "cuModuleUnload")
+            image = np.frombuffer(self._image(kernel) + b"\0", np.uint8)
+            module = self._own(driver.cuModuleLoadData(image.ctypes.data), "cuModuleUnload")
             self._functions[kernel] = _checked(driver.cuModuleGetFunction(module, kernel.entry.encode()))
         return self._functions[kernel]

@@ -1,6 +1,6 @@
 """A plan is a fixed list of launches over buffers. It can be described, sized and compiled with no device at hand."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,22 +8,36 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Kernel:
-    """`name` is a function of `strata.kernels`, such as "matrix.product", which makes the kernel from `options`."""
+    """`name` is a function of `strata.kernels`, such as "matrix.product", which makes the kernel from `options`.
+
+    A bundle is named after its parts: it runs several kernels, each on its own groups, in one launch.
+    """
 
     name: str
     options: tuple[tuple[str, int | str], ...]
+    bundled: tuple["Kernel", ...] = ()
 
     @classmethod
     def of(cls, name: str, **options: int | str) -> "Kernel":
         return cls(name, tuple(options.items()))
 
+    @classmethod
+    def bundle(cls, parts: Sequence["Kernel"]) -> "Kernel":
+        return (
+            cls("+".join(dict.fromkeys(part.name for part in parts)), (), tuple(parts)) if len(parts) > 1 else parts[0]
+        )
+
+    @property
+    def parts(self) -> tuple["Kernel", ...]:
+        return self.bundled or (self,)
+
     @property
     def entry(self) -> str:
         """The compiled function's name."""
-        return "strata_" + self.name.replace(".", "_")
+        return "strata_" + self.name.replace(".", "_").replace("+", "_")
 
     def __str__(self) -> str:
-        return f"{self.name}({', '.join(f'{key}={value}' for key, value in self.options)})"
+        return " + ".join(f"{p.name}({', '.join(f'{key}={value}' for key, value in p.options)})" for p in self.parts)
 
 
 @dataclass(eq=False)
@@ -73,6 +87,18 @@ class Launch:
     num_groups: int
     num_teams: int
     arguments: tuple[Argument, ...]
+
+
+def bundled(launches: Sequence[Launch]) -> Launch:
+    """For a GPU, one launch that does the work of several. They must be independent, and take any number of teams."""
+    *leading, last = parts = sorted(launches, key=lambda launch: (launch.num_groups, str(launch.kernel)))
+    arguments = [argument for launch in leading for argument in (*launch.arguments, launch.num_groups)]
+    return Launch(
+        Kernel.bundle([launch.kernel for launch in parts]),
+        sum(launch.num_groups for launch in parts),
+        max(launch.num_teams for launch in parts),
+        (*arguments, *last.arguments),
+    )
 
 
 def kernels_of(launches: Iterable[Launch]) -> list[Kernel]:

@@ -9,13 +9,15 @@ from strata import host
 class Target:
     """`is_gpu` chooses tilings and weight layouts, and `suffix` is that of a compiled kernel's file.
 
-    A team has registers for `max_tiles` sets of eight running sums, beside what it is working on.
+    A team has registers for `max_tiles` sets of eight running sums, beside what it is working on. With
+    `has_tile_product`, a warp can multiply tiles of bytes on a matrix unit.
     """
 
     name: str
     is_gpu: bool
     suffix: str = ".spv"
     max_tiles: int = 1
+    has_tile_product: bool = False
 
 
 TARGETS = {
@@ -26,7 +28,8 @@ TARGETS = {
         Target("cpu-portable", is_gpu=False),
         Target("intel-gpu", is_gpu=True),
         Target("intel-gpu-on-cpu", is_gpu=True),
-        Target("nvidia", is_gpu=True, suffix=".ptx", max_tiles=4),
+        Target("nvidia", is_gpu=True, suffix=".ptx", max_tiles=4, has_tile_product=True),
+        Target("nvidia-pascal", is_gpu=True, suffix=".ptx", max_tiles=4),
     )
 }
 

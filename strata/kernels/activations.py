@@ -9,7 +9,7 @@ from typing import Any
 
 from numba_dpex import device_func, kernel
 
-from strata.kernels.elementary import ROUNDER, ROUNDER_BITS, silu
+from strata.kernels.elementary import ROUNDER, ROUNDER_BITS, reciprocal, silu
 from strata.kernels.lanes import (
     Float,
     Floats,
@@ -39,9 +39,12 @@ from strata.kernels.lanes import (
     unit,
     where,
 )
-from strata.kernels.sizes import BLOCK, BLOCK_WORDS, LANES, MAX_TEAMS, ROW_COUNT, SEGMENT
+from strata.kernels.sizes import BLOCK, BLOCK_WORDS, LANES, MAX_TEAMS, ROW_COUNT, SEGMENT, UNWANTED
 
 SCALE, SUM, FIRST_SUM, SECOND_SUM = 8, 9, 10, 11
+
+# Where the float and the int8 encoding go, each with the rows in its panel or UNWANTED.
+Encodings = tuple[Reals, Int, Reals, Int]
 
 
 @device_func
@@ -54,12 +57,12 @@ def _put_floats(out: Reals, first: Floats, second: Floats) -> None:
 def _put_int8(out: Reals, first: Floats, second: Floats) -> None:
     # As integers, NaN is the greatest magnitude of all: it reaches the scale, and is not lost in rounding.
     peak = float_of_bits(max_across(maximum(bits_of(first) & 0x7FFFFFFF, bits_of(second) & 0x7FFFFFFF)))
-    inverse = where(peak > 1e-30, 127.0 / peak, 0.0)
+    inverse = where(peak > 1e-30, 127.0 * reciprocal(peak), 0.0)
     first_codes = bits_of(fma(first, inverse, ROUNDER)) - ROUNDER_BITS
     second_codes = bits_of(fma(second, inverse, ROUNDER)) - ROUNDER_BITS
     store(as_bytes(out), 0, first_codes)
     store(as_bytes(out), LANES, second_codes)
-    scale, first_sum, second_sum = peak / 127.0, sum_across(first_codes), sum_across(second_codes)
+    scale, first_sum, second_sum = peak * (1 / 127), sum_across(first_codes), sum_across(second_codes)
     out[SCALE] = scale
     out[SUM] = scale * to_float(first_sum + second_sum)
     out[FIRST_SUM] = scale * to_float(first_sum)
@@ -71,10 +74,23 @@ def block_writer(encoding: str) -> Any:
     put, words = _put_int8 if encoding == "int8" else _put_floats, BLOCK_WORDS[encoding]
 
     @device_func
-    def put_block(out: Reals, row: Int, block: Int, num_blocks: Int, panel: Int, first: Floats, second: Floats) -> None:
+    def write(out: Reals, row: Int, block: Int, num_blocks: Int, panel: Int, first: Floats, second: Floats) -> None:
         put(row_at(out, (row // panel * num_blocks + block) * panel + row % panel, words), first, second)
 
-    return put_block
+    return write
+
+
+_put_float_block, _put_int8_block = block_writer("f32"), block_writer("int8")
+
+
+@device_func
+def put_block(out: Encodings, row: Int, block: Int, num_blocks: Int, first: Floats, second: Floats) -> None:
+    """Write 32 values as one block of one row, in each encoding that is wanted."""
+    floats, float_panel, int8s, int8_panel = out
+    if float_panel != UNWANTED:
+        _put_float_block(floats, row, block, num_blocks, float_panel, first, second)
+    if int8_panel != UNWANTED:
+        _put_int8_block(int8s, row, block, num_blocks, int8_panel, first, second)
 
 
 @device_func
@@ -86,72 +102,74 @@ def sum_of_squares(x: Reals, count: Int) -> Float:
     return sum_across(squares)
 
 
-def square_summer(value: Any) -> Any:
-    """A device function by which a whole group sums the squares of `value(source, i)` over a row of `count`."""
+def norm() -> Any:
+    """Encode rms(x; gain) for rows of `width` values. One group takes a row, and a team one segment's squares."""
     room = MAX_TEAMS * LANES
 
-    @device_func
-    def sum_squares(source: Any, count: Int) -> Float:
-        parts, squares = shared(room), spread(0.0)
-        for start in span(0, count, num_teams() * SEGMENT):
+    @kernel
+    def norm(
+        rows: Words,
+        x: Reals,
+        gain: Reals,
+        width: Int,
+        epsilon: Float,
+        floats: Reals,
+        float_panel: Int,
+        int8s: Reals,
+        int8_panel: Int,
+    ) -> None:
+        row, num_blocks = group(), (width + BLOCK - 1) // BLOCK
+        if row >= rows[ROW_COUNT]:
+            return
+        values, parts, squares = row_at(x, row, num_blocks * BLOCK), shared(room), spread(0.0)
+        for start in span(0, width, num_teams() * SEGMENT):
             mine, part = start + team() * SEGMENT, spread(0.0)
-            for i in span(mine, minimum(mine + SEGMENT, count), LANES):
-                part = fma(value(source, i), value(source, i), part)
+            for i in span(mine, minimum(mine + SEGMENT, num_blocks * BLOCK), BLOCK):
+                first, second = load(values, i), load(values, i + LANES)
+                part = fma(second, second, fma(first, first, part))
             store(parts, team() * LANES, part)
             group_barrier()
             for other in span(num_teams()):
                 squares += load(parts, other * LANES)
             group_barrier()
-        return sum_across(squares)
-
-    return sum_squares
-
-
-def norm(encoding: str) -> Any:
-    """out = rms(x; gain) for rows of `width` values. One group takes a row."""
-    put_block, sum_squares = block_writer(encoding), square_summer(load)
-
-    @kernel
-    def norm(rows: Words, x: Reals, gain: Reals, out: Reals, width: Int, epsilon: Float, panel: Int) -> None:
-        row, num_blocks = group(), (width + BLOCK - 1) // BLOCK
-        if row >= rows[ROW_COUNT]:
-            return
-        values = row_at(x, row, num_blocks * BLOCK)
-        scale = 1.0 / sqrt(sum_squares(values, num_blocks * BLOCK) / to_float(width) + epsilon)
+        scale = 1.0 / sqrt(sum_across(squares) / to_float(width) + epsilon)
         for block in span(team(), num_blocks, num_teams()):
             i = block * BLOCK
             first = load(values, i) * scale * load(gain, i)
             second = load(values, i + LANES) * scale * load(gain, i + LANES)
-            put_block(out, row, block, num_blocks, panel, first, second)
+            put_block((floats, float_panel, int8s, int8_panel), row, block, num_blocks, first, second)
 
     return norm
 
 
 @device_func
-def _unchanged(x: Reals, i: Int, count: Int, scale: Float) -> Floats:
+def _unchanged(x: Reals, i: Int, count: Int) -> Floats:
     return load(x, i)
 
 
 @device_func
-def _scaled_silu(x: Reals, i: Int, count: Int, scale: Float) -> Floats:
-    return silu(load(x, i) * scale)
-
-
-@device_func
-def _swiglu(x: Reals, i: Int, count: Int, scale: Float) -> Floats:
+def _swiglu(x: Reals, i: Int, count: Int) -> Floats:
     return silu(load(x, i)) * load(x, count + i)
 
 
-def encode(encoding: str, function: str) -> Any:
-    """out = x ("none"), silu(scale * x) ("silu"), or silu(gate) * up where a row of x begins [gate ; up] ("swiglu").
+def encode(function: str) -> Any:
+    """Encode x ("none"), or silu(gate) * up where a row of x begins [gate ; up] ("swiglu").
 
     One team takes `step` blocks of a row.
     """
-    put_block, value = block_writer(encoding), {"none": _unchanged, "silu": _scaled_silu, "swiglu": _swiglu}[function]
+    value = {"none": _unchanged, "swiglu": _swiglu}[function]
 
     @kernel
     def encode(
-        rows: Words, x: Reals, out: Reals, x_stride: Int, scale: Float, num_blocks: Int, step: Int, panel: Int
+        rows: Words,
+        x: Reals,
+        x_stride: Int,
+        num_blocks: Int,
+        step: Int,
+        floats: Reals,
+        float_panel: Int,
+        int8s: Reals,
+        int8_panel: Int,
     ) -> None:
         steps, count = (num_blocks + step - 1) // step, num_blocks * BLOCK
         row, start = unit() // steps, unit() % steps * step
@@ -159,7 +177,7 @@ def encode(encoding: str, function: str) -> Any:
             return
         mine = row_at(x, row, x_stride)
         for block in span(start, minimum(start + step, num_blocks)):
-            first, second = value(mine, block * BLOCK, count, scale), value(mine, block * BLOCK + LANES, count, scale)
-            put_block(out, row, block, num_blocks, panel, first, second)
+            first, second = value(mine, block * BLOCK, count), value(mine, block * BLOCK + LANES, count)
+            put_block((floats, float_panel, int8s, int8_panel), row, block, num_blocks, first, second)
 
     return encode

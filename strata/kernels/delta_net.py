@@ -1,47 +1,50 @@
-"""The gated delta net, in three launches: `convolve`, `advance` and `finish`.
+"""The gated delta net between its two matrices, as one launch in which a group takes one value head of one slot.
 
-A row of `projected` is [p ; z ; beta ; alpha], where p has `num_channels`: query heads, key heads, then value heads,
-each of `head_size`. A row of `mixed` is p after convolution and norms, then a decay and a beta for each value head.
+A row of `projected` is [p ; z ; beta ; alpha], where p is query heads, key heads, then value heads, each of
+`head_size`. A head's inputs are its query, key and value from p, and 16 more values: its beta, then its alpha.
 
-The stored state only ever moves through certain rows. Each slot has two rings, indexed by position: the latest rows of
-p, which the convolution reaches back to, and the uncertain rows of `mixed`, which a later pass replays. `finish`
-writes both, once nothing reads them any more.
+The stored state only ever moves through certain rows. Each head of a slot has a ring of its latest inputs, indexed by
+position. The convolution reaches back into it, and a pass replays from it the rows that the state has not taken in.
 """
 
 from typing import Any
 
 from numba_dpex import device_func, kernel
 
-from strata.kernels.activations import block_writer, sum_of_squares
-from strata.kernels.elementary import exp, sigmoid, silu, softplus
-from strata.kernels.history import earlier, keep
+from strata.kernels.activations import Encodings, put_block
+from strata.kernels.elementary import exp, inverse_root, sigmoid, silu, softplus
 from strata.kernels.lanes import (
+    IS_GPU,
     Float,
     Floats,
     Int,
     Reals,
+    Registers,
     Shared,
     Words,
     float_registers,
     fma,
+    group,
+    group_barrier,
+    lane,
     load,
     load_packed,
+    maximum,
     minimum,
+    num_teams,
     row_at,
     shared,
     span,
     spread,
-    sqrt,
     store,
     sum_across,
     team,
-    to_float,
     uniform,
-    unit,
     where,
 )
 from strata.kernels.sizes import (
     BLOCK,
+    KEY_PARTS,
     LANES,
     MAX_UNCERTAIN_ROWS,
     ROW_ABSORBED,
@@ -53,184 +56,244 @@ from strata.kernels.sizes import (
     ROW_WORDS,
 )
 
-# A sum over a head's keys is kept in this many parts, each with every fourth key, which are then added in pairs.
-_PARTS = 4
+# Rows that are convolved together, and finished together.
+_BATCH = 8
+_QUERY, _KEY, _VALUE, _GATES = 0, 1, 2, 3
+
+# A head's ring and its stride, the slot's first row in `projected` and their stride, and that row's position.
+Inputs = tuple[Reals, Int, Reals, Int, Int]
 
 
-def convolve(num_taps: int) -> Any:
-    """mixed = silu(causal convolution of p), with queries and keys scaled to length 1 / sqrt(head_size) and 1.
+def _convolver(head_size: int, num_taps: int) -> Any:
+    tiles, ring_rows = head_size // LANES, num_taps - 1 + MAX_UNCERTAIN_ROWS
 
-    `taps` is (num_taps, num_channels), and `rates` is (2, value heads): the decay's factor, then alpha's bias. One team
-    takes one head of one row.
-    """
-
-    @kernel
+    @device_func
     def convolve(
-        rows: Words,
-        projected: Reals,
-        projected_stride: Int,
-        rings: Reals,
-        ring_rows: Int,
-        num_channels: Int,
+        out: Shared,
+        inputs: Inputs,
+        position: Int,
+        kind: Int,
+        channel: Int,
         taps: Reals,
-        rates: Reals,
-        mixed: Reals,
-        mixed_stride: Int,
-        num_key_heads: Int,
-        num_value_heads: Int,
-        head_size: Int,
-        beta_start: Int,
-        alpha_start: Int,
+        num_channels: Int,
         epsilon: Float,
     ) -> None:
-        num_heads = 2 * num_key_heads + num_value_heads
-        row, head = unit() // num_heads, unit() % num_heads
-        if row >= rows[ROW_COUNT]:
-            return
-        past = rows, projected, projected_stride, rings, ring_rows, num_channels
-        out, start, end = row_at(mixed, row, mixed_stride), head * head_size, (head + 1) * head_size
-        squares = spread(0.0)
-        for i in span(start, end, LANES):
-            total = spread(0.0)
-            for tap in range(num_taps):
-                total = fma(load(taps + num_channels * tap, i), earlier(past, row, num_taps - 1 - tap, i), total)
-            value = silu(total)
-            squares = fma(value, value, squares)
-            store(out, i, value)
-        if head < 2 * num_key_heads:
-            scale = 1.0 / sqrt((sum_across(squares) + epsilon) * to_float(where(head < num_key_heads, head_size, 1)))
-            for i in span(start, end, LANES):
-                store(out, i, load(out, i) * scale)
-        elif (head - 2 * num_key_heads) % LANES == 0:
-            first, padded = head - 2 * num_key_heads, num_value_heads + LANES - 1 & -LANES
-            gates = row_at(projected, row, projected_stride) + first
-            step = softplus(load(gates, alpha_start) + load(rates, padded + first))
-            store(out, num_channels + first, exp(load(rates, first) * step))
-            store(out, num_channels + padded + first, sigmoid(load(gates, beta_start)))
+        """silu of the causal convolution of one `kind` of input. A query gets length 1 / sqrt(head_size), a key 1."""
+        (ring, ring_stride, projected, stride, first), values, squares = inputs, float_registers(tiles), spread(0.0)
+        for n in range(tiles):
+            values[n] = 0.0
+        for tap in range(num_taps):
+            at = position - (num_taps - 1 - tap)
+            kept = ring + ((at + ring_rows) % ring_rows * ring_stride + kind * head_size)
+            source = row_at(projected, at - first, stride) + channel if at >= first else kept
+            for n in range(tiles):
+                value = where(at >= 0, load(source, n * LANES), 0.0)
+                values[n] = fma(load(taps + (num_channels * tap + channel), n * LANES), value, values[n])
+        for n in range(tiles):
+            values[n] = silu(values[n])
+            squares = fma(values[n], values[n], squares)
+        scale = inverse_root((sum_across(squares) + epsilon) * where(kind == _QUERY, float(head_size), 1.0))
+        for n in range(tiles):
+            store(out, kind * head_size + n * LANES, values[n] * where(kind == _VALUE, 1.0, scale))
 
     return convolve
 
 
-def advance(head_size: int, max_teams: int) -> Any:
-    """The recurrence: for each row, S = decay * S + k (beta (v - decay * S'k))', and out = S'q.
-
-    `state` is (slots, value heads, head_size / 16, head_size keys, 16). One team takes 16 value columns of one head
-    through the rows that the slot kept from earlier passes and then through all its new ones. It reads the state once,
-    and writes it once, as it stands after the last certain row.
-    """
-    tiles, cells = head_size // LANES, head_size * LANES
-    room, step = max_teams * cells, LANES
+def _recurrence(head_size: int) -> tuple[Any, Any, int]:
+    """A GPU's team keeps one part of the keys of 16 value columns in registers, and a CPU's takes all the parts."""
+    num_keys, my_parts = head_size // KEY_PARTS, 1 if IS_GPU else KEY_PARTS
 
     @device_func
-    def absorb(s: Shared, query: Reals, key: Reals, value: Floats, decay: Float, beta: Float) -> Floats:
-        parts = float_registers(_PARTS)
-        for n in range(_PARTS):
-            parts[n] = 0.0
-        for i in span(0, head_size, step):
-            for j in range(step):
-                parts[j % _PARTS] = fma(load(s + i * LANES, j * LANES), load_packed(key + i, j), parts[j % _PARTS])
-        change = (value - ((parts[0] + parts[1]) + (parts[2] + parts[3])) * decay) * beta
-        for n in range(_PARTS):
-            parts[n] = 0.0
-        for i in span(0, head_size, step):
-            for j in range(step):
-                cell = fma(change, load_packed(key + i, j), load(s + i * LANES, j * LANES) * decay)
-                store(s + i * LANES, j * LANES, cell)
-                parts[j % _PARTS] = fma(cell, load_packed(query + i, j), parts[j % _PARTS])
-        return (parts[0] + parts[1]) + (parts[2] + parts[3])
+    def summed(parts: Shared, i: Int) -> Floats:
+        return (load(parts, i) + load(parts, head_size + i)) + (
+            load(parts, 2 * head_size + i) + load(parts, 3 * head_size + i)
+        )
+
+    @device_func
+    def absorb(s: Registers, x: Shared, column: Int, first_part: Int, recalled: Shared, out: Shared) -> None:
+        """S = decay * S + k (beta (v - decay * S'k))', and out = the parts of S'q."""
+        query, key = x + first_part * num_keys, x + (head_size + first_part * num_keys)
+        decay, beta, sums = x[_GATES * head_size + 1], x[_GATES * head_size], float_registers(my_parts)
+        for part in range(my_parts):
+            sums[part] = 0.0
+        for j in range(num_keys):
+            for part in range(my_parts):
+                sums[part] = fma(s[part * num_keys + j], load_packed(key, part * num_keys + j), sums[part])
+        for part in range(my_parts):
+            store(recalled, (first_part + part) * head_size + column, sums[part])
+            sums[part] = 0.0
+        group_barrier()
+        change = (load(x, _VALUE * head_size + column) - summed(recalled, column) * decay) * beta
+        for j in range(num_keys):
+            for part in range(my_parts):
+                n = part * num_keys + j
+                s[n] = fma(change, load_packed(key, n), s[n] * decay)
+                sums[part] = fma(s[n], load_packed(query, n), sums[part])
+        for part in range(my_parts):
+            store(out, (first_part + part) * head_size + column, sums[part])
+
+    return absorb, summed, my_parts * num_keys
+
+
+def _finisher(head_size: int, gate: str, summed: Any) -> Any:
+    opened, is_whole = {"silu": silu, "sigmoid": sigmoid}[gate], head_size % BLOCK == 0
+
+    @device_func
+    def finish(
+        out: Encodings,
+        row: Int,
+        head: Int,
+        num_heads: Int,
+        i: Int,
+        parts: Shared,
+        z: Reals,
+        gain: Reals,
+        epsilon: Float,
+    ) -> None:
+        """The block of rms(head; gain) * gate(z) from `i` on. A head that is not whole blocks goes to plain floats."""
+        squares, j = spread(0.0), minimum(i + LANES, head_size - LANES)
+        for n in range(0, head_size, LANES):
+            squares = fma(summed(parts, n), summed(parts, n), squares)
+        scale = inverse_root(fma(sum_across(squares), 1 / head_size, epsilon))
+        first = summed(parts, i) * scale * load(gain, i) * opened(load(z, i))
+        second = summed(parts, j) * scale * load(gain, j) * opened(load(z, j))
+        num_blocks = (num_heads * head_size + BLOCK - 1) // BLOCK
+        if is_whole:
+            put_block(out, row, (head * head_size + i) // BLOCK, num_blocks, first, second)
+        else:
+            plain = row_at(out[0], row, num_blocks * BLOCK)
+            store(plain, head * head_size + i, first)
+            store(plain, head * head_size + j, second)
+            if head == num_heads - 1 and num_heads % 2 == 1:
+                store(plain, num_heads * head_size, 0.0)
+
+    return finish
+
+
+def advance(head_size: int, num_taps: int, gate: str, max_teams: int) -> Any:
+    """Takes each head through the rows that it kept and then the new ones, and encodes their gated outputs.
+
+    `state` is (slots, value heads, head_size / 16, head_size keys, 16). It is read once, and written once, as it stands
+    after the last certain row. `vectors` has the gain, the decays' factors, alpha's biases, then the taps, which are
+    (num_taps, channels), each from a multiple of 16 on.
+    """
+    absorb, summed, my_keys = _recurrence(head_size)
+    convolve, finish = _convolver(head_size, num_taps), _finisher(head_size, gate, summed)
+    tiles, num_blocks, ring_rows = head_size // LANES, -(-head_size // BLOCK), num_taps - 1 + MAX_UNCERTAIN_ROWS
+    input_size, parts_size = 3 * head_size + LANES, KEY_PARTS * head_size
+    my_tiles, each_tile, num_vectors = 1 if IS_GPU else tiles, range if IS_GPU else span, input_size // LANES
+    num_cells, input_room, recalled_room, out_room = (
+        my_tiles * my_keys,
+        _BATCH * input_size,
+        2 * parts_size,
+        _BATCH * parts_size,
+    )
+    assert max_teams == (tiles * KEY_PARTS if IS_GPU else 1)
+
+    @device_func
+    def channel_of(kind: Int, head: Int, num_key_heads: Int) -> Int:
+        return (kind * num_key_heads + where(kind == _VALUE, head, head % num_key_heads)) * head_size
 
     @kernel
     def advance(
         rows: Words,
-        mixed: Reals,
-        kept: Reals,
+        projected: Reals,
+        stride: Int,
+        rings: Reals,
         state: Reals,
-        out: Reals,
-        mixed_stride: Int,
+        vectors: Reals,
         num_key_heads: Int,
-        num_value_heads: Int,
-        width: Int,
+        num_heads: Int,
+        z_start: Int,
+        beta_start: Int,
+        alpha_start: Int,
+        epsilon: Float,
+        floats: Reals,
+        float_panel: Int,
+        int8s: Reals,
+        int8_panel: Int,
     ) -> None:
-        row, tile, head = unit() % width, unit() // width % tiles, unit() // width // tiles
-        if row >= rows[ROW_COUNT] or head >= num_value_heads:
-            return
+        head, row = group() % num_heads, uniform(0)
+        for _ in span(group() // num_heads):
+            row += rows[row * ROW_WORDS + ROW_END] - rows[row * ROW_WORDS + ROW_POSITION]
+            if row >= rows[ROW_COUNT]:
+                return
         mine = rows + row * ROW_WORDS
-        slot, first, absorbed = mine[ROW_SLOT], mine[ROW_POSITION], mine[ROW_ABSORBED]
-        if row > 0 and mine[ROW_SLOT - ROW_WORDS] == slot:
-            return
-        stored, s = row_at(state, (slot * num_value_heads + head) * tiles + tile, cells), shared(room) + team() * cells
-        for i in span(0, cells, LANES):
-            store(s, i, where(absorbed > 0, load(stored, i), 0.0))
-        query, column = head % num_key_heads * head_size, head * head_size + tile * LANES
-        key, value = query + num_key_heads * head_size, column + 2 * num_key_heads * head_size
-        decay = (2 * num_key_heads + num_value_heads) * head_size + head
-        beta = decay + (num_value_heads + LANES - 1 & -LANES)
-        for position in span(absorbed, mine[ROW_END]):
-            if position < first:
-                x = row_at(kept, slot * MAX_UNCERTAIN_ROWS + position % MAX_UNCERTAIN_ROWS, mixed_stride)
+        slot, first, absorbed, end = mine[ROW_SLOT], mine[ROW_POSITION], mine[ROW_ABSORBED], mine[ROW_END]
+        ring_stride, padded = num_heads * input_size, num_heads + LANES - 1 & -LANES
+        ring, new = row_at(rings, slot * ring_rows, ring_stride) + head * input_size, row_at(projected, row, stride)
+        rates, taps, num_channels = (
+            vectors + (head_size + head),
+            vectors + (head_size + 2 * padded),
+            (2 * num_key_heads + num_heads) * head_size,
+        )
+
+        s, first_tile, first_part = float_registers(num_cells), team() % tiles, team() // tiles
+        stored = (
+            row_at(state, (slot * num_heads + head) * tiles + first_tile, head_size * LANES)
+            + first_part * my_keys * LANES
+        )
+        for n in each_tile(num_cells):
+            s[n] = where(absorbed > 0, load(stored, n * LANES), 0.0)
+
+        x, recalled, outputs = shared(input_room), shared(recalled_room), shared(out_room)
+        for start in span(absorbed, end, _BATCH):
+            count = minimum(end - start, _BATCH)
+            for n in span(team(), 4 * _BATCH, num_teams()):
+                kind, position, out = n // _BATCH, start + n % _BATCH, x + n % _BATCH * input_size
+                if position < end and kind < _GATES:
+                    channel = channel_of(kind, head, num_key_heads)
+                    convolve(
+                        out,
+                        (ring, ring_stride, new, stride, first),
+                        position,
+                        kind,
+                        channel,
+                        taps,
+                        num_channels,
+                        epsilon,
+                    )
+                elif position < end:
+                    kept, fresh = (
+                        ring + (position % ring_rows * ring_stride + _GATES * head_size),
+                        row_at(new, position - first, stride) + head,
+                    )
+                    beta, alpha = (fresh[beta_start], fresh[alpha_start]) if position >= first else (kept[0], kept[1])
+                    decay = exp(rates[0] * softplus(spread(alpha + rates[padded])))
+                    store(out, _GATES * head_size, where(lane() == 0, sigmoid(spread(beta)), decay))
+            group_barrier()
+            for tile in each_tile(my_tiles):
+                for r in span(count):
+                    # Two places for the recalled sums let one barrier serve a row.
+                    column, cells = (first_tile + tile) * LANES, s + tile * my_keys
+                    absorb(
+                        cells,
+                        x + r * input_size,
+                        column,
+                        first_part,
+                        recalled + r % 2 * parts_size,
+                        outputs + r * parts_size,
+                    )
+                    if start + r + 1 == mine[ROW_CERTAIN]:
+                        for key in each_tile(my_keys):
+                            store(stored + tile * my_keys * LANES, key * LANES, cells[key])
+            group_barrier()
+            for n in span(team(), count * num_blocks, num_teams()):
+                index, parts = start + n // num_blocks - first, outputs + n // num_blocks * parts_size
+                if index >= 0:
+                    z, encodings = (
+                        row_at(new, index, stride) + (z_start + head * head_size),
+                        (floats, float_panel, int8s, int8_panel),
+                    )
+                    finish(encodings, row + index, head, num_heads, n % num_blocks * BLOCK, parts, z, vectors, epsilon)
+
+        oldest = maximum(first, end - ring_rows)
+        for n in span(team(), (end - oldest) * num_vectors, num_teams()):
+            position, i = oldest + n // num_vectors, n % num_vectors * LANES
+            fresh, kept = row_at(new, position - first, stride), ring + position % ring_rows * ring_stride
+            if i < _GATES * head_size:
+                store(kept, i, load(fresh, channel_of(i // head_size, head, num_key_heads) + i % head_size))
             else:
-                x = row_at(mixed, row + position - first, mixed_stride)
-            result = absorb(s, x + query, x + key, load(x, value), x[decay], x[beta])
-            if position >= first:
-                store(row_at(out, row + position - first, num_value_heads * head_size), column, result)
-            if position + 1 == mine[ROW_CERTAIN]:
-                for i in span(0, cells, LANES):
-                    store(stored, i, load(s, i))
+                store(kept, i, where(lane() == 0, fresh[beta_start + head], fresh[alpha_start + head]))
 
     return advance
-
-
-def finish(encoding: str, gate: str) -> Any:
-    """out = rms(head; gain) * gate(z) as a matrix's input; and the rows that later passes need go to the rings.
-
-    One team takes `step` blocks of a row, and a like share of its copying.
-    """
-    put_block, opened = block_writer(encoding), {"silu": silu, "sigmoid": sigmoid}[gate]
-
-    @device_func
-    def gated(heads: Reals, z: Reals, gain: Reals, i: Int, head_size: Int, epsilon: Float) -> Floats:
-        squares = sum_of_squares(heads + (i - i % head_size), head_size)
-        scale = 1.0 / sqrt(squares / to_float(head_size) + epsilon)
-        return load(heads, i) * scale * load(gain, i % head_size) * opened(load(z, i))
-
-    @kernel
-    def finish(
-        rows: Words,
-        projected: Reals,
-        projected_stride: Int,
-        rings: Reals,
-        ring_rows: Int,
-        num_channels: Int,
-        heads: Reals,
-        mixed: Reals,
-        gain: Reals,
-        kept: Reals,
-        out: Reals,
-        mixed_stride: Int,
-        z_start: Int,
-        count: Int,
-        head_size: Int,
-        epsilon: Float,
-        step: Int,
-        panel: Int,
-    ) -> None:
-        num_blocks = (count + BLOCK - 1) // BLOCK
-        steps = (num_blocks + step - 1) // step
-        row, share = unit() // steps, unit() % steps
-        if row >= rows[ROW_COUNT]:
-            return
-        mine, p, values = rows + row * ROW_WORDS, row_at(projected, row, projected_stride), row_at(heads, row, count)
-        for block in span(share * step, minimum((share + 1) * step, num_blocks)):
-            i = block * BLOCK
-            first = gated(values, p + z_start, gain, i, head_size, epsilon)
-            second = (
-                gated(values, p + z_start, gain, i + LANES, head_size, epsilon) if i + LANES < count else spread(0.0)
-            )
-            put_block(out, row, block, num_blocks, panel, first, second)
-        stretch = (mixed_stride // LANES + steps - 1) // steps * LANES
-        start, end, position = share * stretch, (share + 1) * stretch, mine[ROW_POSITION]
-        keep((rows, projected, projected_stride, rings, ring_rows, num_channels), row, start, end)
-        if position >= mine[ROW_CERTAIN]:
-            keep((rows, mixed, mixed_stride, kept, uniform(MAX_UNCERTAIN_ROWS), mixed_stride), row, start, end)
-
-    return finish

@@ -1,6 +1,7 @@
 """Elementary functions from `fma` and bit operations alone, so that every device gives the same bits."""
 
 import math
+from typing import Any
 
 from numba_dpex import device_func
 
@@ -55,15 +56,33 @@ def exp(x: Floats) -> Floats:
 
 
 @device_func
+def reciprocal(x: Any) -> Any:
+    """1 / x to a rounding or two, for x from 2**-120 to 2**120. A GPU's `/` has a branch that holds up loads."""
+    r = float_of_bits(0x7EF311C7 - bits_of(x))
+    for _ in range(3):
+        r = fma(r, fma(-x, r, 1.0), r)
+    return r
+
+
+@device_func
+def inverse_root(x: Any) -> Any:
+    """1 / sqrt(x), likewise."""
+    r = float_of_bits(0x5F375A86 - (bits_of(x) >> 1))
+    for _ in range(3):
+        r = fma(r * 0.5, fma(-x * r, r, 1.0), r)
+    return r
+
+
+@device_func
 def sigmoid(x: Floats) -> Floats:
-    return 1.0 / (1.0 + exp2(x * -LOG2_E))
+    return reciprocal(1.0 + exp2(minimum(100.0, x * -LOG2_E)))
 
 
 @device_func
 def softplus(x: Floats) -> Floats:
     """ln(1 + e**x), through ln(1 + t) = 2 atanh(t / (2 + t)) with t at most 1."""
     t = exp(minimum(-x, x))
-    s = t / (2.0 + t)
+    s = t * reciprocal(2.0 + t)
     series = spread(0.0)
     for n in range(15, 0, -2):
         series = fma(series, s * s, 2.0 / n)
@@ -72,7 +91,7 @@ def softplus(x: Floats) -> Floats:
 
 @device_func
 def silu(x: Floats) -> Floats:
-    return x / (1.0 + exp2(x * -LOG2_E))
+    return x * sigmoid(x)
 
 
 @device_func

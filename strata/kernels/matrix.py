@@ -4,59 +4,83 @@ A group takes a few tiles of 16 weight rows and one panel of columns. Its teams 
 the segments' sums are added in order, so neither the tiling nor the number of teams can change a bit of the result.
 """
 
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 from numba_dpex import device_func, kernel
 
 from strata.kernels.lanes import (
+    IS_GPU,
     Bytes,
     Int,
     Reals,
     Shared,
     Words,
+    await_earlier,
     float_registers,
     group,
     group_barrier,
     load,
     minimum,
     num_teams,
+    request_weights,
     row_at,
     shared,
     span,
+    spread,
     store,
     team,
     uniform,
     uniform_registers,
 )
-from strata.kernels.segments import FLOAT_TYPES, SEGMENT_BLOCKS, Input, Weights, segment_adder
+from strata.kernels.segments import FLOAT_TYPES, SEGMENT_BLOCKS, Input, Weights, grid_stager, segment_adder
 from strata.kernels.sizes import (
     BLOCK_WORDS,
-    JOB_ASSIGNMENT,
+    JOB_COUNT,
     JOB_EXPERT,
-    JOB_LIVE,
+    JOB_SIZE,
+    JOB_START,
     JOB_WORDS,
     LANES,
+    MAX_TEAMS,
     ROW_COUNT,
 )
 
+_FIRST_GROUPS = 2048
 
-def _summer(weight_type: str, tiles: int, columns: int, rolled: bool, max_teams: int) -> tuple[Any, int, int]:
-    """A device function for a whole group, the bytes of a tile for each block, and the words of an input's block."""
+
+class Summer(NamedTuple):
+    """Device functions for a whole group, the bytes of a tile for each block, and the words of an input's block."""
+
+    request: Any
+    sum_rows: Any
+    block_bytes: int
+    x_words: int
+
+
+@cache
+def summer(weight_type: str, tiles: int, columns: int, rolled: bool, sets: int = 1) -> Summer:
+    """The group's teams take turns among `sets` sets of `tiles` tiles. Each team names the weights of its own set."""
     add_segment, block_bytes = segment_adder(weight_type, tiles, columns, rolled)
-    num_sums = tiles * columns
-    totals_room, parts_room = num_sums * LANES, max_teams * num_sums * LANES
+    num_sums, segment_bytes = tiles * columns, SEGMENT_BLOCKS * block_bytes
+    room = (MAX_TEAMS if IS_GPU else 1) * num_sums * LANES
     each_sum = span if rolled else range
 
     @device_func
-    def summed(weights: Weights, x: Input, num_blocks: Int) -> tuple[Shared, Int]:
-        """The whole rows' sums and their count. Team t may read every sum whose index is t modulo the teams."""
+    def request(first_tile: Bytes, tile_bytes: Int, num_blocks: Int) -> None:
+        """Ask for the team's first segment. Later groups find memory busy enough without that."""
+        block = team() // sets * SEGMENT_BLOCKS
+        if block < num_blocks and group() < _FIRST_GROUPS:
+            for tile in range(tiles):
+                request_weights(first_tile + (tile_bytes * tile + block * block_bytes), segment_bytes)
+
+    @device_func
+    def sum_rows(totals: Shared, weights: Weights, x: Input, num_blocks: Int) -> None:
+        """Leave the whole rows' sums in `totals`, as (sets, tiles, columns, 16), for any team to read."""
         (first_tile, tile_bytes, grid), (inputs, block_words, offsets, live) = weights, x
-        sums, parts, totals = float_registers(num_sums), shared(parts_room), shared(totals_room)
-        live_sums = live if rolled else uniform(num_sums)
-        for n in span(team(), live_sums, num_teams()):
-            store(totals, n * LANES, 0.0)
-        for start in span(0, num_blocks, num_teams() * SEGMENT_BLOCKS):
-            block = start + team() * SEGMENT_BLOCKS
+        sums, parts, at_once = float_registers(num_sums), shared(room), num_teams() // sets
+        for start in span(0, num_blocks, at_once * SEGMENT_BLOCKS):
+            block = start + team() // sets * SEGMENT_BLOCKS
             if block < num_blocks:
                 for i in each_sum(live if rolled else num_sums):
                     sums[i] = 0.0
@@ -69,25 +93,26 @@ def _summer(weight_type: str, tiles: int, columns: int, rolled: bool, max_teams:
                 for i in each_sum(live if rolled else num_sums):
                     store(parts, (team() * num_sums + i) * LANES, sums[i])
             group_barrier()
-            num_parts = minimum((num_blocks - start + SEGMENT_BLOCKS - 1) // SEGMENT_BLOCKS, num_teams())
-            for n in span(team(), live_sums, num_teams()):
-                total = load(totals, n * LANES)
+            num_parts = minimum((num_blocks - start + SEGMENT_BLOCKS - 1) // SEGMENT_BLOCKS, at_once)
+            for n in span(team(), live if rolled else uniform(sets * num_sums), num_teams()):
+                total = load(totals, n * LANES) if start > 0 else spread(0.0)
                 for other in span(num_parts):
-                    total += load(parts, (other * num_sums + n) * LANES)
+                    total += load(parts, (other * sets * num_sums + n) * LANES)
                 store(totals, n * LANES, total)
             group_barrier()
-        return totals, live_sums
 
-    return summed, block_bytes, BLOCK_WORDS["f32" if weight_type in FLOAT_TYPES else "int8"]
+    return Summer(request, sum_rows, block_bytes, BLOCK_WORDS["f32" if weight_type in FLOAT_TYPES else "int8"])
 
 
-def product(weight_type: str, tiles: int, columns: int, rolled: bool, max_teams: int) -> Any:
+def product(weight_type: str, tiles: int, columns: int, rolled: bool) -> Any:
     """y[row, :] = weights @ x[row] + bias if `has_bias`, + y[row, :] if `accumulate`.
 
     `weights` has whole groups of `tiles` tiles, of which the first `num_tiles` are written, and `x` is in panels of
     `columns` rows. A `rolled` kernel loops over just the live columns, and takes panels of any size up to that.
+    A row is `num_pieces` pieces of `num_blocks`, each summed apart and written to its own share of a row of y.
     """
-    summed, block_bytes, x_words = _summer(weight_type, tiles, columns, rolled, max_teams)
+    request, sum_rows, block_bytes, x_words = summer(weight_type, tiles, columns, rolled)
+    stage_grid, room = grid_stager(weight_type), tiles * columns * LANES
 
     @kernel
     def product(
@@ -101,27 +126,34 @@ def product(weight_type: str, tiles: int, columns: int, rolled: bool, max_teams:
         num_blocks: Int,
         panel_rows: Int,
         num_panels: Int,
+        num_pieces: Int,
         bias: Reals,
         has_bias: Int,
         accumulate: Int,
     ) -> None:
-        panel = panel_rows if rolled else uniform(columns)
-        first_tile, first_row = group() // num_panels * tiles, group() % num_panels * panel
+        panel, stretch = panel_rows if rolled else uniform(columns), group() // num_panels
+        first_tile, piece, first_row = stretch // num_pieces * tiles, stretch % num_pieces, group() % num_panels * panel
+        piece_bytes, piece_words = num_blocks * block_bytes, num_blocks * x_words
+        first, tile_bytes = row_at(weights, first_tile * num_pieces + piece, piece_bytes), num_pieces * piece_bytes
+        if first_row == 0:
+            request(first, tile_bytes, num_blocks)
+        mine = first, tile_bytes, stage_grid(grid)
+        await_earlier()
         live = minimum(rows[ROW_COUNT] - first_row, panel)
         if live <= 0:
             return
-        offsets, tile_bytes = uniform_registers(columns), num_blocks * block_bytes
+        offsets, totals = uniform_registers(columns), shared(room)
         for c in range(columns):
             offsets[c] = c * x_words
-        totals, count = summed(
-            (row_at(weights, first_tile, tile_bytes), tile_bytes, grid),
-            (row_at(x, first_row, num_blocks * x_words), panel * x_words, offsets, live),
-            num_blocks,
-        )
-        for n in span(team(), count, num_teams()):
+        inputs = row_at(x, first_row * num_pieces + piece * panel, piece_words)
+        sum_rows(totals, mine, (inputs, panel * x_words, offsets, live), num_blocks)
+        for n in span(team(), live if rolled else uniform(tiles * columns), num_teams()):
             tile, column = first_tile + n // columns, n % columns
             if tile < num_tiles and column < live:
-                out, total = row_at(y, first_row + column, y_stride), load(totals, n * LANES)
+                out, total = (
+                    row_at(y, first_row + column, y_stride) + y_stride // num_pieces * piece,
+                    load(totals, n * LANES),
+                )
                 if has_bias != 0:
                     total += load(bias, tile * LANES)
                 if accumulate != 0:
@@ -131,13 +163,13 @@ def product(weight_type: str, tiles: int, columns: int, rolled: bool, max_teams:
     return product
 
 
-def routed_product(weight_type: str, tiles: int, columns: int, rolled: bool, max_teams: int) -> Any:
-    """y[a, :] = weights[expert of a] @ x[a // assignments_per_row] for each assignment a, in the order of `jobs`.
+def routed_product(weight_type: str, tiles: int, columns: int, rolled: bool) -> Any:
+    """y[a, :] = weights[expert of a] @ x[a // assignments_per_row] for each assignment a, job by job.
 
     Each expert has `num_tiles` tiles. `x` is in panels of `panel` rows, and a job has up to `columns` assignments.
     """
-    summed, block_bytes, x_words = _summer(weight_type, tiles, columns, rolled, max_teams)
-    each_column = span if rolled else range
+    request, sum_rows, block_bytes, x_words = summer(weight_type, tiles, columns, rolled)
+    stage_grid, each_column, room = grid_stager(weight_type), span if rolled else range, tiles * columns * LANES
 
     @kernel
     def routed_product(
@@ -149,24 +181,26 @@ def routed_product(weight_type: str, tiles: int, columns: int, rolled: bool, max
         y_stride: Int,
         num_tiles: Int,
         num_blocks: Int,
+        order: Words,
         panel: Int,
         assignments_per_row: Int,
     ) -> None:
         num_groups = (num_tiles + tiles - 1) // tiles
-        rank, first_tile = group() // num_groups, group() % num_groups * tiles
-        job = jobs + rank * JOB_WORDS
-        if rank >= jobs[ROW_COUNT] or job[JOB_LIVE] == 0:
+        index, first_tile = group() // num_groups, group() % num_groups * tiles
+        job = jobs + index * JOB_WORDS
+        live, expert, assignments = job[JOB_SIZE], job[JOB_EXPERT], order + job[JOB_START]
+        if index >= jobs[JOB_COUNT] or live == 0:
             return
-        offsets, tile_bytes, live = uniform_registers(columns), num_blocks * block_bytes, job[JOB_LIVE]
+        offsets, totals, tile_bytes = uniform_registers(columns), shared(room), num_blocks * block_bytes
+        first = row_at(weights, expert * num_tiles + first_tile, tile_bytes)
+        request(first, tile_bytes, num_blocks)
         for c in each_column(live if rolled else columns):
-            row = job[minimum(live - 1, c) * JOB_WORDS + JOB_ASSIGNMENT] // assignments_per_row
+            row = assignments[minimum(live - 1, c)] // assignments_per_row
             offsets[c] = (row // panel * num_blocks * panel + row % panel) * x_words
-        tile_weights = row_at(weights, job[JOB_EXPERT] * num_tiles + first_tile, tile_bytes)
-        totals, count = summed((tile_weights, tile_bytes, grid), (x, panel * x_words, offsets, live), num_blocks)
-        for n in span(team(), count, num_teams()):
+        sum_rows(totals, (first, tile_bytes, stage_grid(grid)), (x, panel * x_words, offsets, live), num_blocks)
+        for n in span(team(), live if rolled else uniform(tiles * columns), num_teams()):
             tile, column = first_tile + n // columns, n % columns
             if tile < num_tiles and column < live:
-                out = row_at(y, job[column * JOB_WORDS + JOB_ASSIGNMENT], y_stride)
-                store(out, tile * LANES, load(totals, n * LANES))
+                store(row_at(y, assignments[column], y_stride), tile * LANES, load(totals, n * LANES))
 
     return routed_product

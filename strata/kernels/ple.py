@@ -4,7 +4,6 @@ from typing import Any
 
 from numba_dpex import kernel
 
-from strata.kernels.activations import sum_of_squares
 from strata.kernels.elementary import sigmoid, silu
 from strata.kernels.history import earlier
 from strata.kernels.lanes import (
@@ -12,29 +11,36 @@ from strata.kernels.lanes import (
     Int,
     Reals,
     Words,
+    float_registers,
     fma,
+    group,
+    group_barrier,
     load,
     maximum,
     minimum,
+    num_teams,
     row_at,
+    shared,
     span,
     spread,
     sqrt,
     store,
     sum_across,
+    team,
     to_float,
     unit,
     where,
 )
-from strata.kernels.sizes import BLOCK, LANES, ROW_COUNT
+from strata.kernels.sizes import BLOCK, LANES, MAX_TEAMS, ROW_COUNT
 
 
 def inject() -> Any:
-    """Each stream += gate * value, and `injected` is the RMS norm of what was added. One team takes a stream.
+    """Each stream += gate * value, and `injected` is the RMS norm of what was added. One group takes a stream.
 
     A row of `projected` is [a key for each stream ; value]. The gate grows with the product of the normed key and the
     normed stream. `gains` is (3, streams, width): the key's, the stream's and the result's.
     """
+    room = 4 * MAX_TEAMS * LANES
 
     @kernel
     def inject(
@@ -47,25 +53,38 @@ def inject() -> Any:
         width: Int,
         epsilon: Float,
     ) -> None:
-        row, index, size = unit() // num_streams, unit() % num_streams, to_float(width)
+        row, index, size = group() // num_streams, group() % num_streams, to_float(width)
         if row >= rows[ROW_COUNT]:
             return
-        keys, stream = row_at(projected, row, (num_streams + 1) * width), row_at(hidden, unit(), width)
+        keys, stream = row_at(projected, row, (num_streams + 1) * width), row_at(hidden, group(), width)
         key, value, gain = keys + index * width, keys + num_streams * width, gains + index * width
-        products = spread(0.0)
-        for i in span(0, width, LANES):
-            products = fma(
-                load(key, i) * load(gain, i), load(stream, i) * load(gain, num_streams * width + i), products
-            )
-        norms = sqrt(sum_of_squares(key, width) / size + epsilon) * sqrt(sum_of_squares(stream, width) / size + epsilon)
-        score = spread(sum_across(products) / (norms * sqrt(size)))
+        # The product, then the squares of key, stream and value, each in as many parts as a group can have teams.
+        sums, parts = float_registers(4), shared(room)
+        for part in span(team(), MAX_TEAMS, num_teams()):
+            for n in range(4):
+                sums[n] = 0.0
+            for block in span(part * BLOCK, width, MAX_TEAMS * BLOCK):
+                for half in range(0, BLOCK, LANES):
+                    i = block + half
+                    k, x, v = load(key, i), load(stream, i), load(value, i)
+                    sums[0] = fma(k * load(gain, i), x * load(gain, num_streams * width + i), sums[0])
+                    sums[1], sums[2], sums[3] = fma(k, k, sums[1]), fma(x, x, sums[2]), fma(v, v, sums[3])
+            for n in range(4):
+                store(parts, (part * 4 + n) * LANES, sums[n])
+        group_barrier()
+        for n in range(4):
+            total = spread(0.0)
+            for other in range(MAX_TEAMS):
+                total += load(parts, (other * 4 + n) * LANES)
+            sums[n] = sum_across(total)
+        score = sums[0] / sqrt((sums[1] / size + epsilon) * (sums[2] / size + epsilon) * size)
         root = sqrt(maximum(1e-6, maximum(-score, score)))
         gate = sigmoid(where(score < 0.0, -root, where(score == 0.0, 0.0, root)))
-        scale = gate / sqrt(gate * gate * (sum_of_squares(value, width) / size) + epsilon)
-        out = row_at(injected, unit(), width)
-        for i in span(0, width, LANES):
-            store(stream, i, fma(gate, load(value, i), load(stream, i)))
-            store(out, i, load(value, i) * scale * load(gain, 2 * num_streams * width + i))
+        scale, out = gate / sqrt(gate * gate * (sums[3] / size) + epsilon), row_at(injected, group(), width)
+        for at in span(team() * LANES, width, num_teams() * LANES):
+            added, last_gain = load(value, at), load(gain, 2 * num_streams * width + at)
+            store(stream, at, fma(gate, added, load(stream, at)))
+            store(out, at, added * scale * last_gain)
 
     return inject
 

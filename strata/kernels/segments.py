@@ -5,6 +5,7 @@
 words from block to block, each column's offset in words, the number of live columns).
 """
 
+from functools import cache
 from typing import Any
 
 from numba_dpex import device_func
@@ -24,11 +25,17 @@ from strata.kernels.lanes import (
     as_words,
     dot,
     fma,
+    group_barrier,
     int_registers,
+    load,
     load_interleaved,
     load_packed,
+    num_teams,
     prefetch,
+    shared,
     span,
+    store,
+    team,
     to_float,
 )
 from strata.kernels.sizes import (
@@ -69,8 +76,30 @@ def segment_adder(weight_type: str, tiles: int, columns: int, rolled: bool) -> t
     return add_segment, block_bytes
 
 
+@cache
+def grid_stager(weight_type: str) -> Any:
+    """A device function for a whole group, which gives the format's grid where look-ups are quickest."""
+    num_words = FORMATS[weight_type].grid_words if IS_GPU and weight_type in FORMATS else 0
+    step = 4 * LANES
+
+    @device_func
+    def in_place(grid: Words) -> Words:
+        return grid
+
+    @device_func
+    def staged(grid: Words) -> Words:
+        copy = as_words(shared(num_words))
+        for first in span(team() * step, num_words, num_teams() * step):
+            for i in range(0, step, LANES):
+                store(copy, first + i, load(grid, first + i))
+        group_barrier()
+        return copy
+
+    return staged if num_words else in_place
+
+
 def _quantized_adder(weight_type: str, tiles: int, columns: int, rolled: bool) -> tuple[Any, int]:
-    decode, block_values, block_bytes, bits, scale_group, has_offset = FORMATS[weight_type]
+    decode, block_values, block_bytes, bits, scale_group, has_offset, _ = FORMATS[weight_type]
     parts, words = block_values // BLOCK, scale_group // 4
     part_bytes = LANES * block_bytes // parts
     step_bytes = 0 if block_values == SEGMENT else LANES * block_bytes

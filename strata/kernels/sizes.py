@@ -5,6 +5,8 @@ LANES = 16
 # Activations reach a matrix in blocks of 32 values: as they are, or as 32 bytes and four floats.
 BLOCK = 32
 BLOCK_WORDS = {"f32": 32, "int8": 12}
+# In place of a panel's rows. Not 0, because the CPU's compiler divides by it ahead of the test.
+UNWANTED = -1
 
 # The order of sums. A dot product is cut into segments, whose sums are added in order.
 SEGMENT = 256
@@ -31,9 +33,19 @@ ROW_COUNT, ROW_SLOT, ROW_POSITION, ROW_ABSORBED, ROW_CERTAIN, ROW_END, ROW_WORDS
 # The most rows of a slot that may yet be dropped: two windows of eight, so that a pipelined bet can be undone.
 MAX_UNCERTAIN_ROWS = 16
 
-# An assignment is one of a row's experts. Jobs list their count, then three words for each, sorted by expert: the
-# size of the job that it begins (or 0), its expert, and its index, which is row * experts used + rank.
-JOB_LIVE, JOB_EXPERT, JOB_ASSIGNMENT, JOB_WORDS = 1, 2, 3, 3
+# An assignment is one of a row's experts; its index is row * experts used + rank. A job is a few assignments of one
+# expert. A table of jobs has the number of assignments, the number of jobs, then three words for each job: its size,
+# which may be 0, its expert, and where its assignments begin in their sorted order.
+JOB_COUNT, JOB_SIZE, JOB_EXPERT, JOB_START, JOB_WORDS = 1, 2, 3, 4, 3
+
+# The columns that a warp takes through its matrix unit together.
+TILE_COLUMNS = 32
+
+# A delta net's keys are summed in this many stretches, which are then added in pairs.
+KEY_PARTS = 4
+
+# Stands in a kernel's PTX where it may begin to read what earlier launches wrote.
+AWAIT_MARK = "// await earlier launches"
 
 # A shortlist of logits has five words for each class of tokens: two ids, then the three best logits.
 SHORTLIST_CLASSES, SHORTLIST_FIELDS = 1024, 5

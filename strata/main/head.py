@@ -10,9 +10,9 @@ from strata.device.replay import Plans
 from strata.device.target import Target
 from strata.model.architectures import Model
 from strata.model.peaks import Peaks, RowPeaks
-from strata.model.projection import MAX_WINDOW, plan_widths
 from strata.model.shortlists import Shortlists, leaders
 from strata.model.tensor_types import decode_picked_rows
+from strata.model.tiling import MAX_WINDOW, plan_widths
 from strata.model.workspace import Workspace
 
 # Scoring a text reads the output matrix once for this many rows.

@@ -18,8 +18,9 @@ from strata.measure.random_weights import random_tensor
 from strata.model.blocks import NormedProjection
 from strata.model.file import Tensor
 from strata.model.layout import MATRIX_TYPES, PaddedRows
-from strata.model.projection import Projection, plan_widths
+from strata.model.projection import Projection
 from strata.model.tensor_types import TENSOR_TYPES, decode_rows
+from strata.model.tiling import plan_widths
 from strata.model.workspace import Workspace
 
 _ROTATED_BYTES = 512 << 20

@@ -16,8 +16,9 @@ from strata.model.indexer import Indexer
 from strata.model.layer import Piece
 from strata.model.layout import deinterleaved, rounded_up
 from strata.model.pages import KV_BYTES, Pages
-from strata.model.projection import MAX_WINDOW, Projection
+from strata.model.projection import Projection
 from strata.model.rotation import Rotation
+from strata.model.tiling import MAX_WINDOW
 from strata.model.workspace import Workspace
 
 # Sparse attention finds a key by a 32-bit index.

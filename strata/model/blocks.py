@@ -31,9 +31,9 @@ class NormedProjection:
         self._gain = Buffer.holding(np.pad(gain, (0, -len(gain) % BLOCK)))
 
     def launches(self, work: Workspace, width: int, *others: Projection) -> Iterator[Launch]:
-        for encoding, out, panel in work.inputs(width, self.projection, *others):
-            arguments = work.rows, work.hidden, self._gain, out, work.row_width, self._epsilon, panel
-            yield work.grouped(Kernel.of("activations.norm", encoding=encoding), width, *arguments)
+        out = work.encodings(width, self.projection, *others)
+        arguments = work.rows, work.hidden, self._gain, work.row_width, self._epsilon, *out
+        yield work.grouped(Kernel.of("activations.norm"), width, *arguments)
         yield from work.multiply(self.projection, width, work.products(self.projection, width))
 
     def result(self, work: Workspace, width: int) -> Place:

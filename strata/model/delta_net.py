@@ -5,16 +5,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from strata.device.plan import Buffer, Kernel, Launch
-from strata.kernels.sizes import LANES, MAX_UNCERTAIN_ROWS
+from strata.device.plan import Argument, Buffer, Kernel, Launch
+from strata.kernels.sizes import BLOCK, KEY_PARTS, LANES, UNWANTED
 from strata.model.blocks import Front
 from strata.model.history import History
 from strata.model.layer import Piece
-from strata.model.layout import rounded_up
 from strata.model.projection import Projection
 from strata.model.workspace import Workspace
 
-# A GPU's team keeps 16 columns of a head's state in shared memory.
+# A GPU's group keeps a head's state in registers.
 MAX_STATE_SIZE = 128
 MAX_TAPS = 16
 
@@ -61,42 +60,37 @@ class DeltaNet:
         num_slots: int,
     ) -> None:
         self._sizes, self._front, self._output, self._epsilon = sizes, front, output, epsilon
-        self._taps, self._gain = Buffer.holding(np.ascontiguousarray(vectors.taps.T)), Buffer.holding(vectors.gain)
-        self._rates = Buffer.holding(np.pad(vectors.rates, ((0, 0), (0, -sizes.num_value_heads % LANES))))
-        self._mixed_stride = sizes.num_channels + 2 * rounded_up(sizes.num_value_heads, LANES)
-        self._gate = vectors.gate
+        rates = np.pad(vectors.rates, ((0, 0), (0, -sizes.num_value_heads % LANES)))
+        self._vectors = Buffer.holding(np.concatenate([vectors.gain, rates, vectors.taps.T], axis=None))
+        self._gate, self._num_slots = vectors.gate, num_slots
         self._state = Buffer(4 * num_slots * sizes.num_values * sizes.head_size)
-        self._history = History(num_slots, sizes.num_taps - 1, sizes.num_channels)
-        self._kept = Buffer(4 * num_slots * MAX_UNCERTAIN_ROWS * self._mixed_stride)
+        self._history = History(num_slots, sizes.num_taps - 1, sizes.num_value_heads * (3 * sizes.head_size + LANES))
 
     def launches(self, work: Workspace, width: int) -> Iterator[Launch]:
-        s, front = self._sizes, self._front.projection
+        s, front, output = self._sizes, self._front.projection, self._output
         yield from self._front.launches(work, width)
-        past = self._history.past(work, work.products(front, width), front.num_outputs)
-        mixed = work.scratch("mixed", 4 * width * self._mixed_stride)
-        heads = work.scratch("delta heads", 4 * width * s.num_values)
-        yield work.independent(
-            Kernel.of("delta_net.convolve", num_taps=s.num_taps),
-            width * s.num_channels // s.head_size,
-            *(*past, self._taps, self._rates, mixed, self._mixed_stride),
-            *(s.num_key_heads, s.num_value_heads, s.head_size, front.start_of(2), front.start_of(3), self._epsilon),
+        is_whole = s.head_size % BLOCK == 0
+        plain = work.scratch("delta heads", 0 if is_whole else 4 * width * output.padded_row_length)
+        out: tuple[Argument, ...] = work.encodings(width, output) if is_whole else (plain, 1, work.rows, UNWANTED)
+        num_teams = s.head_size // LANES * KEY_PARTS if work.target.is_gpu else 1
+        kernel = Kernel.of(
+            "delta_net.advance", head_size=s.head_size, num_taps=s.num_taps, gate=self._gate, max_teams=num_teams
         )
-        yield work.independent(
-            Kernel.of("delta_net.advance", head_size=s.head_size, max_teams=work.teams_per_group),
-            width * s.num_values // LANES,
-            *(work.rows, mixed, self._kept, self._state, heads),
-            *(self._mixed_stride, s.num_key_heads, s.num_value_heads, width),
+        arguments = (
+            *(
+                work.rows,
+                work.products(front, width),
+                front.num_outputs,
+                self._history.rings,
+                self._state,
+                self._vectors,
+            ),
+            *(s.num_key_heads, s.num_value_heads, *map(front.start_of, (1, 2, 3)), self._epsilon, *out),
         )
-        for encoding, out, panel in work.inputs(width, self._output):
-            yield work.stepped(
-                Kernel.of("delta_net.finish", encoding=encoding, gate=self._gate),
-                width,
-                s.num_values,
-                *(*past, heads, mixed, self._gain, self._kept, out),
-                *(self._mixed_stride, front.start_of(1), s.num_values, s.head_size, self._epsilon),
-                *(work.step, panel),
-            )
-        yield from work.multiply(self._output, width, self._front.result(work, width))
+        yield Launch(kernel, min(width, self._num_slots) * s.num_value_heads, num_teams, arguments)
+        if not is_whole:
+            yield from work.encode("none", width, plain.at(0), output.padded_row_length, output)
+        yield from work.multiply(output, width, self._front.result(work, width))
 
     def catch_up(self, work: Workspace) -> Launch:
         return next(launch for launch in self.launches(work, 1) if launch.kernel.name == "delta_net.advance")

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from strata.device.plan import Kernel, Launch
-from strata.kernels.sizes import BLOCK, JOB_WORDS, LANES
+from strata.kernels.sizes import JOB_SIZE, JOB_WORDS, LANES
 from strata.model.blocks import Front
-from strata.model.projection import Jobs, Projection, job_size
+from strata.model.projection import Jobs, Projection
+from strata.model.tiling import job_size
 from strata.model.workspace import Workspace
 
 
@@ -27,33 +28,38 @@ class Experts:
     def launches(self, work: Workspace, width: int) -> Iterator[Launch]:
         front, count = self.front.projection, width * self.num_used
         yield from self.front.launches(work, width, self.gate_up)
-        logits, stride = work.products(front, width), front.num_outputs
+        logits, stride, jobs = work.products(front, width), front.num_outputs, self._jobs(work, width)
+        experts, scores = work.scratch("experts", 4 * (count + LANES)), work.scratch("scores", 4 * count)
+        inner = work.products(self.gate_up, count, "expert inner")
+        outputs = shared = gates = work.products(self.down, count, "expert out")
 
-        experts, scores = work.scratch("experts", 4 * count), work.scratch("scores", 4 * count)
-        size = job_size(work.target, self.gate_up.encodings + self.down.encodings, width)
-        jobs = Jobs(work.scratch("jobs", 4 * (1 + JOB_WORDS * count)), width, self.num_used, size)
-        route, sort = Kernel.of("experts.route"), Kernel.of("experts.sort")
-        yield work.independent(
-            route, width, work.rows, logits, experts, scores, stride, self.num_experts, self.num_used
-        )
-        yield work.independent(sort, -(-self.num_experts // LANES), work.rows, experts, jobs.table, self.num_used, size)
-
-        inner, outputs = (
-            work.products(self.gate_up, count, "expert inner"),
-            work.products(self.down, count, "expert out"),
-        )
-        yield from work.multiply_routed(self.gate_up, jobs, inner, by_row=True)
+        route = Kernel.of("experts.route", num_vectors=-(-self.num_experts // LANES))
+        arguments = work.rows, logits, experts, scores, jobs.table, jobs.order, stride, self.num_experts, self.num_used
+        first = [work.grouped(route, width, *arguments)]
+        second = [*work.multiply_routed(self.gate_up, jobs, inner, by_row=True)]
+        # The shared expert's steps go beside the routed ones'.
+        if down := self.shared_down:
+            shared, gates = work.products(down, width, "shared out"), logits.at(4 * front.start_of(1))
+            first += work.encode("swiglu", width, logits.at(4 * front.start_of(2)), stride, down, name="shared input")
+            second += work.multiply_each(down, width, shared, "shared input")
+        yield from work.together(width, first)
+        if jobs.size > 1:
+            sizes = self.num_experts, self.num_used, jobs.size
+            sort = Kernel.of("experts.sort")
+            yield work.independent(sort, self.num_experts, work.rows, experts, jobs.table, jobs.order, *sizes)
+        yield from work.together(width, second)
         yield from work.encode("swiglu", count, inner, self.gate_up.num_outputs, self.down, rows=jobs.table)
         yield from work.multiply_routed(self.down, jobs, outputs, by_row=False)
 
-        shared = gates = logits
-        if self.shared_down:
-            shared, gates = work.products(self.shared_down, width, "shared out"), logits.at(4 * front.start_of(1))
-            yield from work.encode("swiglu", width, logits.at(4 * front.start_of(2)), stride, self.shared_down)
-            yield from work.multiply(self.shared_down, width, shared)
-        result = self.front.result(work, width)
+        result, length = self.front.result(work, width), self.down.num_outputs
         yield work.stepped(
-            Kernel.of("experts.combine", has_shared=self.shared_down is not None),
-            *(width, self.down.num_outputs, work.rows, outputs, scores, shared, gates, result),
-            *(stride, self.num_used, self.down.num_outputs // BLOCK, work.step, int(result == work.hidden)),
+            Kernel.of("experts.combine", num_used=self.num_used, has_shared=self.shared_down is not None),
+            *(width, length, outputs, scores, shared, gates, stride),
+            *(work.rows, result, length, work.step, int(result == work.hidden)),
         )
+
+    def _jobs(self, work: Workspace, width: int) -> Jobs:
+        count, size = width * self.num_used, job_size(work.target, self.gate_up.encodings + self.down.encodings, width)
+        num_jobs = count // size + min(self.num_experts, count) if size > 1 else count
+        table = work.scratch("jobs", 4 * (JOB_SIZE + JOB_WORDS * max(num_jobs, count)))
+        return Jobs(table, work.scratch("job order", 4 * (count + LANES)), width, self.num_used, size, num_jobs)

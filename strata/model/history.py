@@ -9,11 +9,11 @@ from strata.model.workspace import Workspace
 class History:
     def __init__(self, num_slots: int, reach: int, row_length: int) -> None:
         self._reach, self._row_length, self._num_rows = reach, row_length, reach + MAX_UNCERTAIN_ROWS
-        self._rings = Buffer(4 * num_slots * self._num_rows * row_length)
+        self.rings = Buffer(4 * num_slots * self._num_rows * row_length)
 
     def past(self, work: Workspace, values: Buffer | Place, stride: int) -> tuple[Argument, ...]:
         """The arguments that `strata.kernels.history` calls a Past, for a pass whose own rows are in `values`."""
-        return work.rows, values, stride, self._rings, self._num_rows, self._row_length
+        return work.rows, values, stride, self.rings, self._num_rows, self._row_length
 
     def remember(self, work: Workspace, width: int, past: tuple[Argument, ...]) -> Launch:
         return work.stepped(Kernel.of("history.remember"), width, self._row_length, *past, work.step)
@@ -24,4 +24,4 @@ class History:
         first = (length - count) % self._num_rows
         num_before_end = min(count, self._num_rows - first)
         stretches = (first, num_before_end), (0, count - num_before_end)
-        return [(self._rings.at((slot * self._num_rows + row) * row_bytes), n * row_bytes) for row, n in stretches if n]
+        return [(self.rings.at((slot * self._num_rows + row) * row_bytes), n * row_bytes) for row, n in stretches if n]

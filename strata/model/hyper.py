@@ -1,13 +1,23 @@
 """Hyper-connections: how a block reads several streams as one input, and how its result goes back to them."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from strata.device.plan import Argument, Buffer, Kernel, Launch, Place
+from strata.kernels.sizes import BLOCK, LANES, MAX_TEAMS, SEGMENT
+from strata.model import tiling
+from strata.model.layout import rounded_up
 from strata.model.projection import Projection
 from strata.model.workspace import Workspace
+
+_EXCHANGE = "hyper.exchange"
+# Where that kernel's arguments for the result end, and its flags for writing and for reading stand.
+_RESULT_END, _WRITES, _READS = 5, 10, 11
+# Blocks of a row that one group mixes, in a window and in a chunk. Each group first prepares `up`'s whole input.
+_GPU_STEPS, _CPU_STEPS = (1, 8), (2, 16)
 
 
 class HyperRead:
@@ -18,41 +28,53 @@ class HyperRead:
 
     def __init__(self, gains: np.ndarray, epsilon: float, down: Projection, up: Projection, writes: bool) -> None:
         self.num_streams, self.stream_width = gains.shape
-        self._gains, self._epsilon, self._down, self._up, self._writes = (
-            Buffer.holding(gains),
-            epsilon,
-            down,
-            up,
-            writes,
-        )
+        self._gains, self._epsilon, self._writes = Buffer.holding(gains), epsilon, writes
+        self._down, (self._up,) = down.in_pieces(self.num_streams), up.matrices
 
     def result(self, work: Workspace, width: int) -> Place:
         return work.scratch("block result", 4 * width * self.stream_width).at(0)
 
-    def write_arguments(self, work: Workspace, width: int) -> tuple[Argument, ...]:
-        """Every read of a model has the same shapes, so these find the injects of whichever came last."""
-        injects = work.products(self._down, width, "hyper low").at(4 * self._up.padded_row_length * self._has_injects)
-        sizes = self._down.num_outputs, self.num_streams, self.stream_width
-        return work.rows, work.hidden, self.result(work, width), injects, *sizes
+    def exchange(self, work: Workspace, width: int, *, writes: bool, reads: bool) -> Launch:
+        result = self.result(work, width)
+        arguments: list[Argument] = [result, result, result, result, 0, work.rows, work.hidden]
+        arguments += [self._shares(work, width), self.stream_width, work.step, int(writes), int(reads)]
+        arguments += [self._gains, self._squares(work, width), *work.encodings(width, self._down)]
+        return work.stepped(Kernel.of(_EXCHANGE, num_streams=self.num_streams), width, self.stream_width, *arguments)
 
     def launches(self, work: Workspace, width: int, *projections: Projection) -> Iterator[Launch]:
         """Make the mixed streams the input of the `projections`."""
-        normed = work.scratch("normed streams", 4 * width * work.row_width)
-        for index, (encoding, out, panel) in enumerate(work.inputs(width, self._down)):
-            kernel = Kernel.of("hyper.norm", encoding=encoding, writes=self._writes and index == 0)
-            arguments = *self.write_arguments(work, width), self._gains, normed, out, self._epsilon, panel
-            yield work.grouped(kernel, width * self.num_streams, *arguments)
-        low, gates = work.products(self._down, width, "hyper low"), work.products(self._up, width)
-        yield from work.multiply(self._down, width, low)
-        yield from work.encode("silu", width, low, self._down.num_outputs, self._up, scale=1 / self.num_streams)
-        yield from work.multiply(self._up, width, gates)
-        for encoding, out, panel in work.inputs(width, *projections):
-            arguments = work.rows, gates, normed, out, self.num_streams, self.stream_width, work.step, panel
-            yield work.stepped(Kernel.of("hyper.mix", encoding=encoding), width, self.stream_width, *arguments)
+        lows, up, target = work.products(self._down, width, "hyper low"), self._up, work.target
+        yield self.exchange(work, width, writes=self._writes, reads=True)
+        yield from work.multiply(self._down, width, lows)
 
-    @property
-    def _has_injects(self) -> bool:
-        return self._down.num_outputs > self._up.padded_row_length
+        sets = math.gcd(2 * self.num_streams, 8) if target.is_gpu else 1
+        num_teams = min(sets * -(-up.num_blocks * BLOCK // SEGMENT), MAX_TEAMS) if target.is_gpu else 1
+        step = (_GPU_STEPS if target.is_gpu else _CPU_STEPS)[width > tiling.MAX_NARROW]
+        panel = tiling.columns(target, up.encoding, width)
+        num_panels = -(-width // panel)
+        kernel = Kernel.of(
+            "hyper.mix",
+            weight_type=up.weight_type,
+            columns=panel,
+            rolled=tiling.is_rolled(target, up.encoding, width),
+            sets=sets,
+            num_streams=self.num_streams,
+            width=self.stream_width,
+            rank=up.num_blocks * BLOCK,
+        )
+        arguments = (
+            *(work.rows, up.weights, up.grid, lows, self._squares(work, width), work.hidden, self._gains),
+            *(self._shares(work, width), self._down.num_outputs // self.num_streams // BLOCK, self._epsilon),
+            *(panel, num_panels, step, *work.encodings(width, *projections)),
+        )
+        yield Launch(kernel, -(-self.stream_width // (BLOCK * step)) * num_panels, num_teams, arguments)
+
+    def _shares(self, work: Workspace, width: int) -> Buffer:
+        """How much of the next result each stream takes, as the latest read has decided."""
+        return work.scratch("stream shares", 4 * width * rounded_up(self.num_streams, BLOCK))
+
+    def _squares(self, work: Workspace, width: int) -> Buffer:
+        return work.scratch("stream squares", 4 * (width * work.row_width // BLOCK + LANES))
 
 
 @dataclass
@@ -77,5 +99,22 @@ class HyperWrite:
     read: HyperRead
 
     def launches(self, work: Workspace, width: int) -> Iterator[Launch]:
-        arguments = *self.read.write_arguments(work, width), work.step
-        yield work.stepped(Kernel.of("hyper.write"), width * self.read.num_streams, self.read.stream_width, *arguments)
+        yield self.read.exchange(work, width, writes=True, reads=False)
+
+
+def joined(launches: Iterable[Launch]) -> list[Launch]:
+    """The same work in fewer launches: one exchange mixes a layer's experts, writes, and begins the next one's read."""
+    plan: list[Launch] = []
+    for launch in launches:
+        own = launch.arguments
+        if plan and launch.kernel.name == _EXCHANGE:
+            last = plan[-1]
+            if last.kernel.name == "experts.combine" and own[_WRITES]:
+                kernel = Kernel(_EXCHANGE, launch.kernel.options + last.kernel.options)
+                launch = replace(
+                    launch, kernel=kernel, arguments=plan.pop().arguments[:_RESULT_END] + own[_RESULT_END:]
+                )
+            elif last.kernel.name == _EXCHANGE and not last.arguments[_READS] and not own[_WRITES]:
+                launch = replace(plan.pop(), arguments=last.arguments[:_READS] + own[_READS:])
+        plan.append(launch)
+    return plan

@@ -11,8 +11,8 @@ from strata.kernels.sizes import LANES, PAGE
 from strata.model.history import History
 from strata.model.layout import deinterleaved, rounded_up
 from strata.model.pages import KV_BYTES, Pages
-from strata.model.projection import MAX_WINDOW
 from strata.model.rotation import Rotation
+from strata.model.tiling import MAX_WINDOW
 from strata.model.workspace import Workspace
 
 # Teams that share the scoring of one row, in a window and in a chunk.

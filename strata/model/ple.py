@@ -47,9 +47,7 @@ class NgramTable:
 
     def rows(self, tokens: Sequence[int], start: int, stop: int) -> np.ndarray:
         """float32, (stop - start, width)."""
-        return decode_picked_rows(self.tensor, self.row_ids(tokens, start, stop).ravel().tolist()).reshape(
-            -1, self.width
-        )
+        return decode_picked_rows(self.tensor, self.row_ids(tokens, start, stop).ravel()).reshape(-1, self.width)
 
 
 class Ple:
@@ -74,7 +72,7 @@ class Ple:
         )
         yield from work.multiply(key_value, width, projected)
         arguments = work.rows, projected, self._gains, work.hidden, injected, *self._shape, self._epsilon
-        yield work.independent(Kernel.of("ple.inject"), width * self._shape[0], *arguments)
+        yield work.grouped(Kernel.of("ple.inject"), width * self._shape[0], *arguments)
         past = self._history.past(work, injected, count)
         taps = self._taps, work.hidden, self._num_taps, self._dilation
         yield work.stepped(Kernel.of("ple.convolve"), width, count, *past, *taps, work.step)

@@ -1,16 +1,17 @@
 """The buffers that all the blocks of a pass share, and the rows that go in and come out of it."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from strata.device.device import Device
-from strata.device.plan import Argument, Buffer, Kernel, Launch, Place
+from strata.device.plan import Argument, Buffer, Kernel, Launch, Place, bundled
 from strata.device.target import Target
-from strata.kernels.sizes import BLOCK, MAX_TEAMS, ROW_COUNT, ROW_SLOT, ROW_WORDS
+from strata.kernels.sizes import BLOCK, MAX_TEAMS, ROW_COUNT, ROW_SLOT, ROW_WORDS, UNWANTED
 from strata.model.layout import rounded_up
-from strata.model.projection import Jobs, Projection, activation_bytes, panel_rows
+from strata.model.projection import Jobs, Projection
+from strata.model.tiling import MAX_NARROW, activation_bytes, panel_rows
 
 _GPU_TEAMS = 4
 _CPU_STEP = 32
@@ -56,11 +57,20 @@ class Workspace:
         """A launch whose teams take `self.step` blocks of a row each."""
         return self.independent(kernel, width * -(-row_length // (BLOCK * self.step)), *arguments)
 
-    def inputs(self, width: int, *projections: Projection) -> Iterator[tuple[str, Buffer, int]]:
+    def together(self, width: int, launches: Iterable[Launch]) -> list[Launch]:
+        """Independent launches, as one where each would leave most of a GPU idle."""
+        return [bundled([*launches])] if self.target.is_gpu and width <= MAX_NARROW else [*launches]
+
+    def inputs(self, width: int, *projections: Projection, name: str = "input") -> Iterator[tuple[str, Buffer, int]]:
         """For each encoding that the projections read: its name, the buffer to write it to, and a panel's rows."""
         for encoding in sorted({encoding for projection in projections for encoding in projection.encodings}):
-            buffer = self.scratch(encoding, activation_bytes(encoding, width, projections[0].row_length))
+            buffer = self.scratch(f"{encoding} {name}", activation_bytes(encoding, width, projections[0].row_length))
             yield encoding, buffer, panel_rows(self.target, encoding, width)
+
+    def encodings(self, width: int, *projections: Projection, name: str = "input") -> tuple[Argument, ...]:
+        """The arguments that `strata.kernels.activations` calls Encodings, for a kernel that feeds the projections."""
+        wanted = {encoding: (out, panel) for encoding, out, panel in self.inputs(width, *projections, name=name)}
+        return *wanted.get("f32", (self.rows, UNWANTED)), *wanted.get("int8", (self.rows, UNWANTED))
 
     def encode(
         self,
@@ -69,29 +79,32 @@ class Workspace:
         x: Place,
         x_stride: int,
         projection: Projection,
-        scale: float = 1.0,
         rows: Buffer | None = None,
+        name: str = "input",
     ) -> Iterator[Launch]:
         """Make a `function` of `x` the projection's input, for as many rows as `rows` counts; by default the pass's."""
-        length = projection.row_length
-        for encoding, out, panel in self.inputs(width, projection):
-            arguments = rows or self.rows, x, out, x_stride, scale, -(-length // BLOCK), self.step, panel
-            kernel = Kernel.of("activations.encode", encoding=encoding, function=function)
-            yield self.stepped(kernel, width, length, *arguments)
+        length, out = projection.row_length, self.encodings(width, projection, name=name)
+        arguments = rows or self.rows, x, x_stride, -(-length // BLOCK), self.step, *out
+        yield self.stepped(Kernel.of("activations.encode", function=function), width, length, *arguments)
 
     def products(self, projection: Projection, width: int, name: str = "products") -> Place:
         """Room for a projection's result."""
         return self.scratch(name, 4 * width * projection.num_outputs).at(0)
 
-    def multiply(self, projection: Projection, width: int, y: Place) -> Iterator[Launch]:
+    def multiply(self, projection: Projection, width: int, y: Place) -> list[Launch]:
         """Multiply what was written to `inputs`. The result replaces `y`, or is added to it if that is `hidden`."""
+        return self.together(width, self.multiply_each(projection, width, y))
+
+    def multiply_each(self, projection: Projection, width: int, y: Place, name: str = "input") -> Iterator[Launch]:
+        """The same, with a launch for each matrix."""
         for matrix, place in projection.placed(y):
-            x = self._scratch[matrix.encoding]
-            yield matrix.launch(self.rows, width, x, place, projection.num_outputs, add=y == self.hidden)
+            x, stride = self._scratch[f"{matrix.encoding} {name}"], projection.num_outputs
+            yield matrix.launch(self.rows, width, x, place, stride, y == self.hidden, projection.num_pieces)
 
     def multiply_routed(self, projection: Projection, jobs: Jobs, y: Place, by_row: bool) -> Iterator[Launch]:
         for matrix, place in projection.placed(y):
-            yield matrix.routed_launch(jobs, self._scratch[matrix.encoding], place, projection.num_outputs, by_row)
+            x = self._scratch[f"{matrix.encoding} input"]
+            yield matrix.routed_launch(jobs, x, place, projection.num_outputs, by_row)
 
     def upload(self, device: Device, rows: np.ndarray, places: np.ndarray | None = None) -> None:
         """`places` has ROW_WORDS for each row, from its slot on. A pass without attention or state needs none.
@@ -100,15 +113,15 @@ class Workspace:
         """
         count = len(rows)
         if self.table_width:
-            rows, table_rows = np.hsplit(rows, [-self.table_width])
-            device.write(self._scratch["table rows"], np.pad(table_rows, ((0, 0), (0, -self.table_width % BLOCK))))
-        if rows.shape[1] < self.row_width:
-            rows = np.tile(rows, self.row_width // rows.shape[1])
+            table_rows = np.zeros((count, rounded_up(self.table_width, BLOCK)), np.float32)
+            rows, table_rows[:, : self.table_width] = rows[:, : -self.table_width], rows[:, -self.table_width :]
+            device.write(self._scratch["table rows"], table_rows)
         staging = self._staging[: self._header_words + count * self._stride]
         staging[ROW_COUNT] = count
         if places is not None:
             staging[ROW_SLOT:][: count * ROW_WORDS] = places.ravel()
-        staging[self._header_words :].view(np.float32).reshape(count, -1)[:, : self.row_width] = rows
+        hidden = staging[self._header_words :].view(np.float32).reshape(count, -1)[:, : self.row_width]
+        hidden.reshape(count, -1, rows.shape[1])[:] = rows[:, None]
         device.write(self.rows, staging)
 
     def download(self, device: Device, start: int, stop: int) -> np.ndarray:

@@ -9,7 +9,7 @@ from strata.device.device import room
 from strata.device.plan import Buffer, buffers_of
 from strata.device.target import Target
 from strata.model.architectures import Model
-from strata.model.projection import plan_widths
+from strata.model.tiling import plan_widths
 from strata.model.workspace import Workspace
 
 if TYPE_CHECKING:

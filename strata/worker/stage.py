@@ -15,8 +15,9 @@ from strata.device.replay import Plans
 from strata.device.target import Target
 from strata.link.batch import Batch, Span, StageInfo
 from strata.model.architectures import Model
+from strata.model.hyper import joined
 from strata.model.pages import Pages
-from strata.model.projection import plan_widths
+from strata.model.tiling import plan_widths
 from strata.model.workspace import Workspace
 from strata.worker.fit import Excess
 from strata.worker.footprint import Footprints
@@ -98,7 +99,7 @@ class StageLayout:
         self.work = Workspace(target, model.geometry.row_width, options.max_rows)
         self.layers = model.layers(target, begin, end, self.pages)
         self.launches = {
-            width: [launch for layer in self.layers for launch in layer.launches(self.work, width)]
+            width: joined(launch for layer in self.layers for launch in layer.launches(self.work, width))
             for width in plan_widths(options.max_rows)
         }
         self.states = SlotStates(self.layers, self.pages, self.work)

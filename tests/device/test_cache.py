@@ -9,7 +9,7 @@ from strata.device.target import TARGETS
 from strata.errors import StrataError
 
 TARGET = TARGETS["nvidia"]
-INT8, FLOATS = (Kernel.of("activations.encode", function="none", encoding=encoding) for encoding in ("int8", "f32"))
+PLAIN, SWIGLU = (Kernel.of("activations.encode", function=function) for function in ("none", "swiglu"))
 
 
 @pytest.fixture(autouse=True)
@@ -18,23 +18,23 @@ def empty_cache(tmp_path, monkeypatch):
 
 
 def test_only_missing_kernels_are_compiled_and_a_warm_cache_needs_no_compiler(monkeypatch):
-    assert compile_kernels(TARGET, [INT8]) == 1
-    assert compile_kernels(TARGET, [INT8, FLOATS]) == 1
+    assert compile_kernels(TARGET, [PLAIN]) == 1
+    assert compile_kernels(TARGET, [PLAIN, SWIGLU]) == 1
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    assert compile_kernels(TARGET, [FLOATS, INT8]) == 0
+    assert compile_kernels(TARGET, [SWIGLU, PLAIN]) == 0
     with pytest.raises(StrataError, match=r"head\.shortlist.*strata compile MODEL --target nvidia"):
-        compile_kernels(TARGET, [INT8, Kernel.of("head.shortlist")])
+        compile_kernels(TARGET, [PLAIN, Kernel.of("head.shortlist")])
 
 
 def test_the_key_has_the_target_the_options_and_the_source(monkeypatch):
-    paths = {kernel_path(target, kernel) for target in TARGETS.values() for kernel in (INT8, FLOATS)}
+    paths = {kernel_path(target, kernel) for target in TARGETS.values() for kernel in (PLAIN, SWIGLU)}
     monkeypatch.setattr(cache, "_source_digest", lambda module: "edited")
-    assert len(paths | {kernel_path(TARGET, INT8)}) == 2 * len(TARGETS) + 1
+    assert len(paths | {kernel_path(TARGET, PLAIN)}) == 2 * len(TARGETS) + 1
 
 
 def test_a_failed_compilation_names_the_kernel_and_leaves_no_file():
-    broken = Kernel.of("activations.encode", function="none", encoding="int7")
-    with pytest.raises(RuntimeError, match=r"encode\(function=none, encoding=int7\) for nvidia"):
+    broken = Kernel.of("activations.encode", function="sine")
+    with pytest.raises(RuntimeError, match=r"encode\(function=sine\) for nvidia"):
         compile_kernels(TARGET, [broken])
     assert not kernel_path(TARGET, broken).exists()
 
@@ -42,4 +42,4 @@ def test_a_failed_compilation_names_the_kernel_and_leaves_no_file():
 def test_a_cache_that_cannot_be_written_is_named(tmp_path):
     (tmp_path / "a cache").write_text("a file")
     with pytest.raises(StrataError, match=r"a cache.*STRATA_CACHE"):
-        compile_kernels(TARGET, [INT8])
+        compile_kernels(TARGET, [PLAIN])

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from strata.device.plan import Buffer, Kernel, Launch
-from strata.kernels.sizes import JOB_WORDS, LANES, MAX_TEAMS
+from strata.kernels.sizes import JOB_COUNT, JOB_SIZE, JOB_WORDS, LANES, MAX_TEAMS
 from tests.forms import FORMS, loaded, opened, places
 
 
@@ -19,25 +19,30 @@ def test_routing_takes_the_best_experts_and_sorting_makes_jobs_of_them(form):
     logits = np.random.default_rng(0).integers(-9, -1, (num_rows, num_experts)).astype(np.float32)
     logits[-1] = np.nan
     count, rows = num_rows * num_used, header(places(0, 0, num_rows))
-    experts, scores, jobs = Buffer(4 * count), Buffer(4 * count), Buffer(4 + 4 * JOB_WORDS * count)
-    route = rows, Buffer.holding(np.pad(logits, ((0, 0), (0, 27)))), experts, scores, 64, num_experts, num_used
-    launches = [
-        Launch(Kernel.of("experts.route"), num_rows, 1, route),
-        Launch(Kernel.of("experts.sort"), -(-num_experts // LANES), 1, (rows, experts, jobs, num_used, job_size)),
-    ]
+    max_jobs = count // job_size + num_experts
+    experts, order, scores = (Buffer(4 * (count + LANES)) for _ in range(3))
+    jobs, padded = Buffer(4 * (JOB_SIZE + JOB_WORDS * max_jobs)), Buffer.holding(np.pad(logits, ((0, 0), (0, 27))))
+    route = rows, padded, experts, scores, jobs, order, 64, num_experts, num_used
+    sort = rows, experts, jobs, order, num_experts, num_used, job_size
     with opened(form) as device:
-        loaded(device, {1: launches})[1]()
-        chosen = device.read(experts, np.empty((num_rows, num_used), np.int32))
+        plans = {
+            1: [Launch(Kernel.of("experts.route", num_vectors=3), num_rows, 1 + device.target.is_gpu, route)],
+            job_size: [Launch(Kernel.of("experts.sort"), num_experts, 1, sort)],
+        }
+        for size, replay in loaded(device, plans).items():
+            replay()
+            chosen = device.read(experts, np.empty((num_rows, num_used), np.int32))
+            assignments = device.read(order, np.empty(count, np.int32))
+            table = device.read(jobs, np.empty(jobs.num_bytes // 4, np.int32))
+            assert table[0] == count and table[JOB_COUNT] <= max_jobs
+            listed = table[JOB_SIZE:].reshape(-1, JOB_WORDS)[: table[JOB_COUNT]]
+            covered = [(a, expert) for n, expert, start in listed for a in assignments[start : start + n]]
+            assert sorted(covered) == list(enumerate(chosen.ravel())) and listed[:, 0].max() == size
+            assert np.count_nonzero(listed[:, 0]) == np.ceil(np.bincount(chosen.ravel()) / size).sum()
         best = device.read(scores, np.empty((num_rows, num_used), np.float32))
-        table = device.read(jobs, np.empty(1 + JOB_WORDS * count, np.int32))
     np.testing.assert_array_equal(chosen[:-1], np.argsort(-logits[:-1], kind="stable")[:, :num_used])
     np.testing.assert_array_equal(best[:-1], -np.sort(-logits[:-1])[:, :num_used])
-    assert set(chosen[-1]) <= set(range(num_experts))
-
-    sizes, job_experts, assignments = table[1:].reshape(-1, JOB_WORDS).T
-    assert table[0] == count and assignments.tolist() == np.argsort(chosen.ravel(), kind="stable").tolist()
-    covered = [(rank + n, job_experts[rank]) for rank, size in enumerate(sizes) for n in range(size)]
-    assert covered == list(enumerate(chosen.ravel()[assignments])) and sizes.max() == job_size
+    assert len(set(chosen[-1]) & set(range(num_experts))) == num_used
 
 
 @pytest.mark.parametrize("form", FORMS)

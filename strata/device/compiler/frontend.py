@@ -15,6 +15,8 @@ from numba_dpex.core import config
 from strata.device.plan import Kernel
 from strata.kernels.lanes.control import OPAQUE
 
+PART = "strata_part"
+
 # Unroll every loop of constant length completely, and no other loop at all.
 for _option in ("threshold=1000000", "runtime=false", "allow-partial=false", "allow-peeling=false"):
     llvm.set_option("strata", f"-unroll-{_option}")
@@ -24,8 +26,8 @@ config.DPEX_OPT = 0
 cpu_target.target_context.refresh()
 
 
-def lowered(kernel: Kernel, entry: str) -> str:
-    """The kernel as unoptimised LLVM text for the SPIR target, with `entry` as its name."""
+def lowered(kernel: Kernel) -> str:
+    """The kernel as unoptimised LLVM text for the SPIR target, with PART as its name."""
     module_name, _, maker = kernel.name.rpartition(".")
     dispatcher = getattr(importlib.import_module(f"strata.kernels.{module_name}"), maker)(**dict(kernel.options))
     hints = typing.get_type_hints(dispatcher.py_func, include_extras=True)
@@ -39,7 +41,7 @@ def lowered(kernel: Kernel, entry: str) -> str:
         name = result.target_context.prepare_spir_kernel(body, result.fndesc.argtypes).name
         result.library.finalize()
 
-    text = str(result.library.final_module).replace(name, entry)
+    text = str(result.library.final_module).replace(name, PART)
     text = re.sub(r"^@_ZN08NumbaEnv.*\n", "", text, flags=re.M)
     # No launch passes memory twice that it also writes.
     return re.sub(
@@ -47,11 +49,11 @@ def lowered(kernel: Kernel, entry: str) -> str:
     )
 
 
-def optimised(text: str, entry: str, machine: Any = None) -> str:
+def optimised(text: str, machine: Any = None) -> str:
     """One function, with everything inlined and constant loops unrolled. `machine` is an LLVM target machine."""
     module = llvm.parse_assembly(text)
     for function in module.functions:
-        if not function.is_declaration and function.name != entry:
+        if not function.is_declaration and function.name != PART:
             function.linkage = "internal"
     options = llvm.PassManagerBuilder()
     options.opt_level, options.inlining_threshold = 2, 1_000_000
@@ -64,5 +66,10 @@ def optimised(text: str, entry: str, machine: Any = None) -> str:
     for _ in range(2):
         passes.run(module)
 
-    text = re.sub(rf"(?:tail )?call spir_func i32 @{OPAQUE}\(i32 ([^)]+)\).*", r"add i32 \1, 0", str(module))
+    return cleaned(str(module))
+
+
+def cleaned(text: str) -> str:
+    """Without the marks that only LLVM's optimiser understands."""
+    text = re.sub(rf"(?:tail )?call spir_func i32 @{OPAQUE}\(i32 ([^)]+)\).*", r"add i32 \1, 0", text)
     return re.sub(rf"^.*@({OPAQUE}|llvm\.(assume|lifetime|experimental\.noalias)).*\n", "", text, flags=re.M)

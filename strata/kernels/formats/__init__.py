@@ -21,6 +21,7 @@ class Format(NamedTuple):
     bits: int
     group: int
     has_offset: bool
+    grid_words: int = 0
 
 
 FORMATS = {
@@ -37,11 +38,11 @@ FORMATS = {
     "Q5_K": Format(k_quants.decode_q5_k, 256, 176, bits=5, group=32, has_offset=True),
     "Q6_K": Format(k_quants.decode_q6_k, 256, 210, bits=6, group=16, has_offset=True),
     "IQ4_XS": Format(k_quants.decode_iq4_xs, 256, 136, bits=8, group=32, has_offset=False),
-    "IQ1_S": Format(grids.decode_iq1_s, 256, 50, bits=8, group=32, has_offset=False),
-    "IQ1_M": Format(grids.decode_iq1_m, 256, 56, bits=8, group=16, has_offset=False),
-    "IQ2_XXS": Format(grids.decode_iq2_xxs, 256, 66, bits=8, group=32, has_offset=False),
-    "IQ2_XS": Format(grids.decode_iq2_xs, 256, 74, bits=8, group=16, has_offset=False),
-    "IQ2_S": Format(grids.decode_iq2_s, 256, 82, bits=8, group=16, has_offset=False),
-    "IQ3_XXS": Format(grids.decode_iq3_xxs, 256, 98, bits=8, group=32, has_offset=False),
-    "IQ3_S": Format(grids.decode_iq3_s, 256, 110, bits=8, group=32, has_offset=False),
+    "IQ1_S": Format(grids.decode_iq1_s, 256, 50, bits=8, group=32, has_offset=False, grid_words=2048),
+    "IQ1_M": Format(grids.decode_iq1_m, 256, 56, bits=8, group=16, has_offset=False, grid_words=2048),
+    "IQ2_XXS": Format(grids.decode_iq2_xxs, 256, 66, bits=8, group=32, has_offset=False, grid_words=256),
+    "IQ2_XS": Format(grids.decode_iq2_xs, 256, 74, bits=8, group=16, has_offset=False, grid_words=512),
+    "IQ2_S": Format(grids.decode_iq2_s, 256, 82, bits=8, group=16, has_offset=False, grid_words=1024),
+    "IQ3_XXS": Format(grids.decode_iq3_xxs, 256, 98, bits=8, group=32, has_offset=False, grid_words=256),
+    "IQ3_S": Format(grids.decode_iq3_s, 256, 110, bits=8, group=32, has_offset=False, grid_words=512),
 }

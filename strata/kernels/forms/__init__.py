@@ -13,6 +13,7 @@ _FORMS: dict[str, type[Form]] = {
     "intel-gpu": IntelForm,
     "intel-gpu-on-cpu": IntelOnCpuForm,
     "nvidia": NvidiaForm,
+    "nvidia-pascal": NvidiaForm,
 }
 
 # numba fixes a type's LLVM shape for the life of the process, so the process that starts a compiler names its target.

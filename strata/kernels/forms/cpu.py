@@ -8,9 +8,6 @@ from llvmlite import ir
 from strata.kernels.forms.form import F32, I8, I16, I32, VOID, Form, call, constant, stack_array
 from strata.kernels.sizes import LANES
 
-# Stands for the group's number, until the compiler makes that an argument.
-GROUP = "strata_group"
-
 _BYTES, _SHORTS, _WORDS = ir.VectorType(I8, 32), ir.VectorType(I16, 16), ir.VectorType(I32, 8)
 
 
@@ -50,9 +47,6 @@ class CpuForm(Form):
 
     def num_teams(self, b: ir.IRBuilder) -> ir.Value:
         return I32(1)
-
-    def group(self, b: ir.IRBuilder) -> ir.Value:
-        return call(b, GROUP, I32, traits=["readnone"])
 
     def swap(self, b: ir.IRBuilder, value: ir.Value, distance: int) -> ir.Value:
         return _shuffle(b, value, value, [lane ^ distance for lane in range(LANES)])

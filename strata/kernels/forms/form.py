@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 from llvmlite import ir
 
+from strata.kernels.sizes import AWAIT_MARK
+
 PRIVATE, GLOBAL, LOCAL = 0, 1, 3
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
@@ -39,6 +41,10 @@ class Form(ABC):
     """Methods take and give LLVM values. A lane value has the type `lanes(scalar)`; a uniform one is a scalar."""
 
     is_gpu: bool
+    # Stands for the group's number, until the compiler makes that an argument.
+    GROUP = "strata_group"
+    # What `await_earlier` leaves in the code.
+    AWAIT = AWAIT_MARK
 
     @abstractmethod
     def lanes(self, scalar: ir.Type) -> ir.Type:
@@ -63,10 +69,6 @@ class Form(ABC):
     @abstractmethod
     def num_teams(self, b: ir.IRBuilder) -> ir.Value:
         """Teams in a group."""
-
-    @abstractmethod
-    def group(self, b: ir.IRBuilder) -> ir.Value:
-        """The group's number within the launch."""
 
     @abstractmethod
     def swap(self, b: ir.IRBuilder, value: ir.Value, distance: int) -> ir.Value:
@@ -103,6 +105,16 @@ class Form(ABC):
     @abstractmethod
     def gather_interleaved(self, b: ir.IRBuilder, pointer: ir.Value, starts: ir.Value, index: ir.Value) -> ir.Value:
         """The same, where each lane's array is the one whose element 0 lies at its own offset in `starts`."""
+
+    def group(self, b: ir.IRBuilder) -> ir.Value:
+        """The group's number among those of its kernel."""
+        return call(b, self.GROUP, I32, traits=["readnone"])
+
+    def request_weights(self, b: ir.IRBuilder, pointer: ir.Value, num_bytes: int) -> None:  # noqa: B027
+        """Have a team ask for all of a stretch at once, where that helps."""
+
+    def await_earlier(self, b: ir.IRBuilder) -> None:  # noqa: B027
+        """Where launches may overlap, wait for the end of the one before."""
 
     def prefetch(self, b: ir.IRBuilder, pointer: ir.Value) -> None:  # noqa: B027
         """Ask for a cache line early, where that helps."""

@@ -9,6 +9,7 @@ from strata.kernels.forms.form import F32, I16, I32, I64, LOCAL, VOID, Form, cal
 from strata.kernels.sizes import LANES
 
 _QUAD = ir.VectorType(I32, 4)
+_LINE_BYTES = 128
 
 
 def _built_in(b: ir.IRBuilder, built_in: str) -> ir.Value:
@@ -29,6 +30,10 @@ class GpuForm(Form):
     @abstractmethod
     def num_items(self, b: ir.IRBuilder) -> ir.Value:
         """Work-items in a group."""
+
+    @abstractmethod
+    def launched_group(self, b: ir.IRBuilder) -> ir.Value:
+        """The group's number within the launch."""
 
     @abstractmethod
     def swap_word(self, b: ir.IRBuilder, word: ir.Value, distance: int) -> ir.Value:
@@ -102,7 +107,7 @@ class IntelOnCpuForm(GpuForm):
     def num_items(self, b: ir.IRBuilder) -> ir.Value:
         return _built_in(b, "WorkgroupSize")
 
-    def group(self, b: ir.IRBuilder) -> ir.Value:
+    def launched_group(self, b: ir.IRBuilder) -> ir.Value:
         return _built_in(b, "WorkgroupId")
 
     def swap_word(self, b: ir.IRBuilder, word: ir.Value, distance: int) -> ir.Value:
@@ -135,7 +140,7 @@ class NvidiaForm(GpuForm):
     def num_items(self, b: ir.IRBuilder) -> ir.Value:
         return call(b, "llvm.nvvm.read.ptx.sreg.ntid.x", I32)
 
-    def group(self, b: ir.IRBuilder) -> ir.Value:
+    def launched_group(self, b: ir.IRBuilder) -> ir.Value:
         return call(b, "llvm.nvvm.read.ptx.sreg.ctaid.x", I32)
 
     def swap_word(self, b: ir.IRBuilder, word: ir.Value, distance: int) -> ir.Value:
@@ -163,6 +168,16 @@ class NvidiaForm(GpuForm):
             selector = b.lshr(within, shift)
             found.append(permute(permute(t[0], t[1], selector), permute(t[2], t[3], selector), b.lshr(between, shift)))
         return permute(found[0], found[1], I32(0x6420)), permute(found[0], found[1], I32(0x7531))
+
+    def request_weights(self, b: ir.IRBuilder, pointer: ir.Value, num_bytes: int) -> None:
+        request = ir.InlineAsm(ir.FunctionType(VOID, [I64]), "prefetch.global.L2 [$0];", "l", side_effect=True)
+        for first in range(0, num_bytes, LANES * _LINE_BYTES):
+            offset = b.add(b.mul(self.lane(b), I32(_LINE_BYTES)), I32(first))
+            offset = b.select(b.icmp_unsigned("<", offset, I32(num_bytes)), offset, I32(num_bytes - 1))
+            b.call(request, [b.add(b.ptrtoint(pointer, I64), b.zext(offset, I64))])
+
+    def await_earlier(self, b: ir.IRBuilder) -> None:
+        b.call(ir.InlineAsm(ir.FunctionType(VOID, []), self.AWAIT, "~{memory}", side_effect=True), [])
 
     def _members(self, b: ir.IRBuilder) -> ir.Value:
         """The team's half of its warp: the other half may be elsewhere in the kernel."""

@@ -29,7 +29,17 @@ from strata.kernels.lanes.arithmetic import (
     uniform,
     where,
 )
-from strata.kernels.lanes.control import group, group_barrier, lane, num_teams, span, team, team_barrier, unit
+from strata.kernels.lanes.control import (
+    await_earlier,
+    group,
+    group_barrier,
+    lane,
+    num_teams,
+    span,
+    team,
+    team_barrier,
+    unit,
+)
 from strata.kernels.lanes.memory import (
     as_bfloats,
     as_bytes,
@@ -44,6 +54,7 @@ from strata.kernels.lanes.memory import (
     load_interleaved,
     load_packed,
     prefetch,
+    request_weights,
     row_at,
     shared,
     store,

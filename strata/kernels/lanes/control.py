@@ -72,7 +72,7 @@ def num_teams(b: ir.IRBuilder) -> Operand:
 
 @primitive
 def group(b: ir.IRBuilder) -> Operand:
-    """This group's number within the launch."""
+    """This group's number among those of its kernel."""
     return Operand(INT, FORM.group(b))
 
 
@@ -92,3 +92,12 @@ def group_barrier(b: ir.IRBuilder) -> None:
 def team_barrier(b: ir.IRBuilder) -> None:
     """Lets a team's lanes see what the others of them wrote to shared memory."""
     FORM.barrier(b, whole_group=False)
+
+
+@primitive
+def await_earlier(b: ir.IRBuilder) -> None:
+    """Lets a kernel start before the one ahead has ended. It may touch only weights until it calls this, which it must.
+
+    A kernel with no such call begins with one.
+    """
+    FORM.await_earlier(b)

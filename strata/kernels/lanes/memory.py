@@ -125,6 +125,12 @@ def prefetch(b: ir.IRBuilder, pointer: Operand, index: Operand) -> None:
 
 
 @primitive
+def request_weights(b: ir.IRBuilder, pointer: Operand, num_bytes: Operand) -> None:
+    """A hint that the team will soon read a constant `num_bytes` from here. A GPU then waits for memory only once."""
+    FORM.request_weights(b, pointer.value, num_bytes.literal)
+
+
+@primitive
 def shared(b: ir.IRBuilder, count: Operand) -> Operand:
     """A constant `count` of floats that a group's teams share. A kernel may reach each call of this once."""
     array = FORM.shared(b, count.literal)

@@ -14,8 +14,9 @@ from strata.model.attention import Attention
 from strata.model.builder import Builder
 from strata.model.draft_file import build_draft_layer, has_draft_layer, open_draft_file
 from strata.model.geometry import unusable
+from strata.model.hyper import joined
 from strata.model.pages import Pages
-from strata.model.projection import MAX_WINDOW, plan_widths
+from strata.model.tiling import MAX_WINDOW, plan_widths
 from strata.model.workspace import Workspace
 from strata.worker.stage import StageOptions
 from strata.worker.states import SlotStates
@@ -61,7 +62,7 @@ class DraftLayout:
         self.launches = {
             width: [
                 *self.entry.launches(self.work, width),
-                *layer.launches(self.work, width),
+                *joined(layer.launches(self.work, width)),
                 *self.vocabulary.launches(width),
             ]
             for width in plan_widths(max_step_rows)

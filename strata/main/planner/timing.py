@@ -13,6 +13,7 @@ from strata.main.planner.site import Cluster, Site
 from strata.model.architectures import Model
 from strata.model.file import Tensor
 from strata.model.geometry import positive
+from strata.model.hyper import joined
 from strata.model.pages import Pages
 from strata.model.workspace import Workspace
 from strata.worker.speed import CHUNK_ROWS, WINDOW_ROWS, Speed
@@ -111,7 +112,7 @@ class Timing:
         geometry = self._model.geometry
         work = Workspace(target, geometry.row_width, 1)
         layers = self._model.layers(target, 0, geometry.num_layers, Pages("fp16", 1, 1))
-        return [len(list(layer.launches(work, 1))) for layer in layers]
+        return [len(joined(layer.launches(work, 1))) for layer in layers]
 
 
 def _matrix_s(tensor: Tensor, speed: Speed, num_rows: float) -> float:

@@ -12,7 +12,7 @@ from strata.measure.doctor.finding import Finding, failure, passed, warning
 from strata.measure.random_weights import random_tensor
 from strata.measure.reference.cases import BLOCK_CASES, Case, experts_case
 from strata.measure.reference.comparison import Comparison
-from strata.model.projection import plan_widths
+from strata.model.tiling import plan_widths
 from strata.worker.check import TOLERANCE, product_errors
 
 _MIB = 1 << 20

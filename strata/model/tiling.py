@@ -1,0 +1,69 @@
+"""How each target wants a product cut up. No choice made here can change a bit of a result."""
+
+from collections.abc import Iterable
+
+from strata.device.target import Target
+from strata.kernels.sizes import BLOCK, BLOCK_WORDS, TILE_COLUMNS
+
+MAX_WINDOW = 8
+# Up to here a pass is the windows of a few slots, and a GPU spends more of it waiting than computing.
+MAX_NARROW = 32
+CPU_PANEL = 32
+# Few sizes mean few kernels.
+_WINDOWS = 1, 2, 4, 6, MAX_WINDOW
+_SHORT_CHUNK = 64
+
+
+def plan_widths(max_rows: int) -> list[int]:
+    """The widths that get a plan: windows, batches of them, a short chunk and a full one."""
+    return sorted({min(width, max_rows) for width in (*_WINDOWS, 16, MAX_NARROW, _SHORT_CHUNK, max_rows)})
+
+
+def uses_tile_product(target: Target, encoding: str, width: int) -> bool:
+    return target.has_tile_product and encoding == "int8" and width > MAX_NARROW
+
+
+def columns(target: Target, encoding: str, width: int) -> int:
+    """The columns that a team multiplies with each weight that it decodes, in a pass of up to `width` rows."""
+    window = next((size for size in _WINDOWS if size >= width), MAX_WINDOW)
+    if target.is_gpu:
+        return window
+    if encoding == "f32":
+        # Six columns of sums, a weight and an activation are what AVX2's registers hold.
+        return 6 if width > MAX_WINDOW else 4 if window == MAX_WINDOW else window
+    return 1 if width == 1 else CPU_PANEL
+
+
+def is_rolled(target: Target, encoding: str, width: int) -> bool:
+    """Whether the kernel loops over just the live columns."""
+    return columns(target, encoding, width) == CPU_PANEL
+
+
+def panel_rows(target: Target, encoding: str, width: int) -> int:
+    """The rows in a panel of the input to a product with up to `width` columns."""
+    if uses_tile_product(target, encoding, width):
+        return TILE_COLUMNS
+    return min(width, CPU_PANEL) if is_rolled(target, encoding, width) else columns(target, encoding, width)
+
+
+def tiles(target: Target, weight_type: str, width: int) -> int:
+    """The tiles that a team multiplies with each load of the input."""
+    if width > MAX_NARROW:
+        return target.max_tiles
+    if weight_type in ("Q5_K", "Q6_K"):  # Two tiles of their codes take too many registers.
+        return 1
+    # Looking up a table leaves less time for loading, even at one column.
+    return min(2, target.max_tiles) if width > 2 or (width == 1 and weight_type.startswith("IQ4")) else 1
+
+
+def job_size(target: Target, encodings: Iterable[str], width: int) -> int:
+    """The most rows that pass through an expert together."""
+    # The rows of a window seldom share an expert, and a GPU would compute all of a job's empty columns.
+    if target.is_gpu and width <= MAX_NARROW:
+        return 1
+    return min(panel_rows(target, encoding, width) for encoding in encodings)
+
+
+def activation_bytes(encoding: str, width: int, row_length: int) -> int:
+    """Room for a matrix's input of up to `width` rows, in whole panels of any tiling."""
+    return (width + CPU_PANEL) * -(-row_length // BLOCK) * BLOCK_WORDS[encoding] * 4

@@ -10,10 +10,12 @@ data:
     tls = "/run/strata/tls"
 
     [worker]
+    port = 7841
     health-port = 7842
     vram-reserve-mib = 1500
 
     [serve]
+    port = 8080
     # One address for each replica of the StatefulSet.
     remote-stage = [
         "strata-worker-0.strata-worker.strata.svc:7841",

@@ -59,7 +59,9 @@ spec:
             failureThreshold: 720
           # /health fails while a worker is lost, which a restart of this pod would not mend.
           livenessProbe:
-            tcpSocket: {port: http}
+            httpGet: {path: /, port: http}
+            timeoutSeconds: 10
+            failureThreshold: 6
           readinessProbe:
             httpGet: {path: /health, port: http}
             timeoutSeconds: 5

@@ -3,16 +3,17 @@
 import json
 from contextlib import closing
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from itertools import combinations, pairwise
 
 import numpy as np
 import pytest
 
 from strata.cli import main
-from strata.device.choice import open_device
+from strata.device import choice
 from strata.errors import StrataError
 from strata.main.drafting import Drafter, DraftOptions, head_bytes
+from strata.main.engine import Engine
 from strata.main.head import Head
 from strata.main.placement import Placement, survey_cluster
 from strata.main.planner.cards import paper_cluster, parse_cards
@@ -22,10 +23,9 @@ from strata.model.architectures import Model
 from strata.worker.footprint import Footprints
 from strata.worker.speed import Speed
 from strata.worker.stage import DeviceStage, StageOptions
-from tests.command_line import TINY, run_json, strata, worker_daemon
+from tests.command_line import TINY, worker_daemon
 
 CUT = Model(synthetic_model("flash-next,layers=10,vocab=8192"))
-GREEDY = "--prompt", "Hello there", "--raw", "-n", 8, "--temp", 0, "--ignore-eos"
 
 
 def on_paper(*cards, model=CUT, **options):
@@ -125,7 +125,7 @@ def test_what_cannot_be_planned_is_refused_with_the_reason(capsys, arguments, me
 
 def allocated_by(load):
     """What the runtime is really asked for, which includes the tables of prepared plans."""
-    with closing(open_device("cpu")) as device:
+    with closing(choice.open_device("cpu")) as device:
         allocate, sizes = device._allocate, []
         device._allocate = lambda num_bytes, *rest: sizes.append(num_bytes) or allocate(num_bytes, *rest)
         load(device)
@@ -144,33 +144,53 @@ def test_the_memory_figures_are_within_a_twentieth_of_what_is_allocated():
     assert plan.cluster.head_bytes == pytest.approx(found, rel=0.05)
 
 
-@pytest.fixture(scope="module")
-def plain():
-    return run_json(TINY, *GREEDY, "--local-workers", 0)
+@cache
+def logits_and_stages(placement):
+    with Engine(Model(synthetic_model(TINY)), placement) as engine:
+        return np.array(list(engine.logits([5, 6, 7]))).tobytes(), engine.status().stages
 
 
-def test_open_workers_take_their_layers_from_the_plan(plain):
+def run_like_plain(placement):
+    """The stages of an engine, whose logits must be those of a single process."""
+    logits, stages = logits_and_stages(placement)
+    assert logits == logits_and_stages(Placement("cpu", None, 0))[0]
+    return stages
+
+
+def test_a_small_card_gets_the_last_layers_and_the_cpu_the_rest(monkeypatch):
+    """The card is the CPU under another name, with room for the head and two and a half layers."""
+    model, options, cpu = Model(synthetic_model(TINY)), StageOptions(), choice.choose("cpu")
+    needs = Footprints(model, cpu.target, options)
+    layers_bytes = (needs.of(0, 2).device_bytes + needs.of(0, 3).device_bytes) // 2
+
+    def open_card(name):
+        device = cpu.open(name)
+        device.free_bytes = lambda: head_bytes(model, cpu.target, options, DraftOptions()) + layers_bytes
+        return device
+
+    card = choice.Choice("cuda:0", "a small card", 1, cpu.target, open_card)
+    monkeypatch.setattr(choice, "_FINDERS", (lambda: [card], lambda: [cpu]))
+    stages = run_like_plain(Placement("auto", None, 0, layer_split="auto"))
+    assert [(stage.begin, stage.end, stage.device) for stage in stages] == [(0, 2, cpu.title), (2, 4, card.title)]
+
+
+def test_open_workers_take_their_layers_from_the_plan(caplog):
+    caplog.set_level("INFO", "strata")
     with worker_daemon(TINY) as first, worker_daemon(TINY) as second:
-        workers = f"{first.address},{second.address}"
-        done = strata("run", TINY, "--json", *GREEDY, "--remote-stage", workers, "--layer-split", "auto")
-    answer = json.loads(done.stdout)
-    assert (answer["tokens"], answer["state_hash"]) == (plain["tokens"], plain["state_hash"])
-    assert "Predicted tokens a second" in done.stderr
-    assert all(f"): worker {address}, on cpu" in done.stderr for address in workers.split(","))
+        addresses = first.address, second.address
+        stages = run_like_plain(Placement(remote_stages=addresses, layer_split="auto"))
+    assert tuple(stage.address for stage in stages) == addresses and "Predicted tokens a second" in caplog.text
 
 
-def test_a_list_of_devices_gives_each_a_loopback_worker(plain):
-    done = strata("run", TINY, "--json", *GREEDY, "--device", "cpu,cpu:avx2")
-    assert json.loads(done.stdout)["state_hash"] == plain["state_hash"]
-    first, second = (line for line in done.stderr.splitlines() if line.startswith("layers ["))
-    assert "on cpu (" in first and "on cpu:avx2 (" in second
+def test_a_list_of_devices_gives_each_a_loopback_worker():
+    stages = run_like_plain(Placement("cpu,cpu:avx2"))
+    assert [stage.device.split()[0] for stage in stages if stage.address] == ["cpu", "cpu:avx2"]
 
 
-def test_a_slice_passes_the_handshake_and_one_of_other_weights_does_not(plain, tmp_path):
-    for name, model in (("same", TINY), ("tuned", f"{TINY},seed=1")):
-        assert main(["slice", model, "--stage-begin", "2", "-o", str(tmp_path / name)]) == 0
-    with worker_daemon(tmp_path / "same") as same, worker_daemon(tmp_path / "tuned") as tuned:
-        answer = run_json(TINY, *GREEDY, "--remote-stage", same.address, "--layer-split", "auto")
-        refusal = strata("run", TINY, *GREEDY, "--remote-stage", tuned.address, status=2).stderr
-    assert (answer["tokens"], answer["state_hash"]) == (plain["tokens"], plain["state_hash"])
-    assert f"{TINY},seed=1" in refusal and "fingerprint" in refusal
+def test_a_slice_passes_the_handshake_of_its_own_model_only(tmp_path):
+    assert main(["slice", TINY, "--stage-begin", "2", "-o", str(tmp_path / "slice.gguf")]) == 0
+    with worker_daemon(tmp_path / "slice.gguf") as worker:
+        where = Placement("cpu", remote_stages=(worker.address,), layer_split="auto")
+        with pytest.raises(StrataError, match=f"{TINY}, is not .*{TINY},seed=1"):
+            Engine(Model(synthetic_model(f"{TINY},seed=1")), where)
+        assert [(stage.begin, stage.address) for stage in run_like_plain(where)] == [(0, None), (2, worker.address)]

@@ -1,10 +1,7 @@
-"""Causal attention over paged K/V, in three launches: `place`, `attend` and `merge`.
+"""Causal attention over paged K/V, in two launches: `attend` writes records of partial results, and `merge` joins them.
 
-Heads are padded with zeros to `head_size`, a multiple of 16. A page holds PAGE positions of each K/V head: values
-position by position, and keys in tiles of 16 positions, interleaved, so that a lane scores one position.
-
-Softmax is taken in base 2 against a whole-numbered peak, which makes every rescaling an exact power of two. A partial
-result is a record: the peak, the sum of weights, and from RECORD_HEAD on the weighted sum of values.
+A row attends to a range of indexes. Without an indexer, which a `block_size` of 0 stands for, an index is a position.
+With one, the indexes count through the chosen blocks and then through the unfinished one.
 """
 
 import math
@@ -12,185 +9,206 @@ from typing import Any
 
 from numba_dpex import device_func, kernel
 
-from strata.kernels.activations import block_writer, sum_of_squares
-from strata.kernels.elementary import rotated, sigmoid
+from strata.kernels.activations import put_block
+from strata.kernels.apart import own_lane, pin_loads
+from strata.kernels.cell_sizes import RECORD_HEAD, RECORD_PEAK, RECORD_WASTE, RECORD_WEIGHT, RUN, STRANDS, Tile
+from strata.kernels.cells import Paging, cell_at
+from strata.kernels.elementary import reciprocal, sigmoid
+from strata.kernels.indexer import candidates
 from strata.kernels.lanes import (
+    IS_GPU,
     Bytes,
-    Float,
     Floats,
     Int,
     Reals,
+    Registers,
+    Shared,
     Words,
-    as_halves,
-    as_reals,
+    as_words,
     float_registers,
     fma,
-    interleaved_index,
+    group,
     lane,
     load,
+    load_packed,
+    maximum,
     minimum,
     row_at,
     shared,
     span,
-    spread,
-    sqrt,
     store,
-    sum_across,
     team,
-    to_float,
+    team_barrier,
+    uniform,
     unit,
     where,
 )
-from strata.kernels.runs import rescales, run_adder
-from strata.kernels.sizes import (
-    BLOCK,
-    LANES,
-    MAX_TEAMS,
-    PAGE,
-    RECORD_HEAD,
-    ROW_COUNT,
-    ROW_POSITION,
-    ROW_SLOT,
-    ROW_WORDS,
-    RUN,
-    STRANDS,
-)
+from strata.kernels.runs import Tiling, join, over_vectors, rescales, run_adder
+from strata.kernels.sizes import BLOCK, LANES, ROW_COUNT, ROW_POSITION, ROW_SLOT, ROW_WORDS
 
-_KV_VIEWS = {"f32": as_reals, "fp16": as_halves}
-_PEAK, _WEIGHT = 0, 1
-
-
-def place(kv_type: str, normed: bool) -> Any:
-    """Rotate queries (in place, times `query_scale`) and keys, and write keys and values to their pages.
-
-    A row of `qkv` begins [queries ; keys ; values]. If `normed`, queries and keys first pass through an RMS norm, whose
-    `gains` are (2, head_size). One team takes one head of one row.
-    """
-    as_cells = _KV_VIEWS[kv_type]
-
-    @kernel
-    def place(
-        rows: Words,
-        qkv: Reals,
-        turns: Words,
-        fractions: Reals,
-        page_table: Words,
-        keys: Bytes,
-        values: Bytes,
-        pages_per_slot: Int,
-        num_heads: Int,
-        num_kv_heads: Int,
-        qkv_stride: Int,
-        head_size: Int,
-        query_scale: Float,
-        gains: Reals,
-        true_size: Int,
-        epsilon: Float,
-    ) -> None:
-        row, head = unit() // (num_heads + num_kv_heads), unit() % (num_heads + num_kv_heads)
-        if row >= rows[ROW_COUNT]:
-            return
-        slot, position = rows[row * ROW_WORDS + ROW_SLOT], rows[row * ROW_WORDS + ROW_POSITION]
-        x = row_at(qkv, row, qkv_stride) + head * head_size
-        page_head = page_table[slot * pages_per_slot + position // PAGE] * num_kv_heads + (head - num_heads)
-        scale = 1.0 / sqrt(sum_of_squares(x, head_size) / to_float(true_size) + epsilon)
-        gain = gains + where(head < num_heads, 0, head_size)
-        for i in span(0, head_size, LANES):
-            value = load(x, i) * scale * load(gain, i) if normed else load(x, i)
-            turned = rotated(value, turns + i, fractions + i, position)
-            if head < num_heads:
-                store(x, i, turned * query_scale)
-            else:
-                tile = row_at(as_cells(keys), page_head, PAGE * head_size) + (position % PAGE & -LANES) * head_size
-                tile[interleaved_index(tile, position % LANES, i + lane())] = turned
-                cells = row_at(as_cells(values), page_head, PAGE * head_size)
-                store(cells, position % PAGE * head_size + i, load(x, num_kv_heads * head_size + i))
-
-    return place
+# The row's list of chosen blocks, its first candidate, and whether there were too many to take them all.
+_Choice = tuple[Words, Int, bool]
 
 
 @device_func
-def _num_attended(position: Int, block_size: Int, budget: Int) -> Int:
-    """Up to `budget` whole blocks of positions, and the unfinished one. Dense attention has no limit on the first."""
-    return minimum((position + 1) // block_size, budget) * block_size + (position + 1) % block_size
+def _attended(position: Int, block_size: Int, budget: Int, window: Int) -> tuple[Int, Int]:
+    if block_size == 0:
+        return maximum(position + 1 - window, 0), position + 1
+    return uniform(0), minimum(candidates(position, block_size, window)[1], budget) * block_size + (
+        position + 1
+    ) % block_size
 
 
-def attend(kv_type: str, head_size: int, heads: int, vectors_at_once: int, sparse: bool) -> Any:
-    """Write `num_records` records for each head of each row: one for each strand, or one with all strands merged.
+@device_func
+def _strands(start: Int, end: Int) -> tuple[Int, Int]:
+    """How many strands those indexes make, and the runs in each."""
+    num_runs = (end - 1) // RUN - start // RUN + 1
+    runs_per_strand = (num_runs + STRANDS - 1) // STRANDS
+    return (num_runs + runs_per_strand - 1) // runs_per_strand, runs_per_strand
 
-    One team takes one record of `heads` query heads that share a K/V head. If `sparse`, a row attends to the blocks
-    that its row of `chosen` lists.
+
+def _cell_lister(block_size: int, stretch: int) -> Any:
+    """A device function that lists the cells of the run from index `first`. Past `end`, the last stretch repeats."""
+    size = max(block_size, 1)
+
+    @device_func
+    def cell_of(paging: Paging, choice: _Choice, index: Int, end: Int) -> Int:
+        index = minimum(index & -stretch, end - 1 & -stretch) + index % stretch
+        chosen, first_block, is_selected = choice
+        block = chosen[index // size] if is_selected else first_block + index // size
+        return cell_at(paging, block * size + index % size)
+
+    @device_func
+    def list_by_lanes(listed: Shared, paging: Paging, choice: _Choice, first: Int, end: Int) -> None:
+        index = first + own_lane()
+        cells = cell_of(paging, choice, index, end), cell_of(paging, choice, index + LANES, end)
+        team_barrier()
+        listed[own_lane()], listed[own_lane() + LANES] = cells
+        team_barrier()
+
+    @device_func
+    def list_stretches(listed: Shared, paging: Paging, choice: _Choice, first: Int, end: Int) -> None:
+        for t in span(0, RUN, stretch):
+            listed[t] = cell_of(paging, choice, first + t, end)
+
+    return list_by_lanes if IS_GPU else list_stretches
+
+
+def _record_writer(tiling: Tiling) -> Any:
+    """A device function that writes a strand to the heads' records, or merges it with what was `written` there."""
+    heads, teams, vectors, own_vectors = tiling.heads, tiling.teams, tiling.vectors, tiling.own_vectors
+    record_size = RECORD_HEAD + tiling.tile.head_size
+
+    @device_func
+    def write(
+        out: Reals, written: Registers, strand: Registers, sums: Registers, factors: Shared, is_first: bool
+    ) -> None:
+        if is_first:
+            written[0], written[1] = strand[0], strand[1]
+        else:
+            join(written, strand[0], strand[1], factors)
+        for n in over_vectors(own_vectors):
+            mine = out + RECORD_HEAD + (team() + n * teams) * LANES
+            if team() + n * teams < vectors:
+                if not is_first:
+                    for head in range(heads):
+                        kept = load(mine, head * record_size) * load_packed(factors, head)
+                        sums[n * heads + head] = fma(sums[n * heads + head], load_packed(factors, LANES + head), kept)
+                for head in range(heads):
+                    store(mine, head * record_size, sums[n * heads + head])
+        if team() == 0:
+            out[where(lane() < heads, lane() * record_size + RECORD_PEAK, RECORD_WASTE)] = written[0]
+            out[where(lane() < heads, lane() * record_size + RECORD_WEIGHT, RECORD_WASTE)] = written[1]
+
+    return write
+
+
+def attend(
+    kv_type: str, head_size: int, block_size: int, heads: int, max_teams: int, vectors_at_once: int, early: bool
+) -> Any:
+    """Write a record for each strand of each head of each row; or, if `num_records` is 1, one for all the strands.
+
+    A group of `max_teams` takes `heads` query heads of one row, and every `num_parts`-th strand.
     """
-    as_cells, add_run = _KV_VIEWS[kv_type], run_adder(head_size, heads, vectors_at_once, sparse)
-    vectors, record_size = head_size // LANES, RECORD_HEAD + head_size
-    num_sums, room = heads * vectors, MAX_TEAMS * (heads + 1) * RUN
+    stretch = math.gcd(block_size, LANES)
+    tiling = Tiling(Tile(kv_type, head_size), stretch, heads, max_teams, vectors_at_once, early)
+    list_cells, add_run, write = _cell_lister(block_size, stretch), run_adder(tiling), _record_writer(tiling)
+    own_vectors, last, record_size = tiling.own_vectors, tiling.vectors - 1, RECORD_HEAD + head_size
+    num_sums, num_queries, is_sparse = own_vectors * heads, heads * head_size, block_size > 0
+    # Each team has a list of cells and two vectors of factors. A fifth vector moves its neighbour to other banks.
+    team_floats = RUN + 3 * LANES
+    room_floats, own_floats = tiling.shared_floats, max_teams * team_floats
 
     @kernel
     def attend(
         rows: Words,
         qkv: Reals,
-        page_table: Words,
-        keys: Bytes,
-        values: Bytes,
-        records: Reals,
-        pages_per_slot: Int,
+        stride: Int,
         num_heads: Int,
         num_kv_heads: Int,
-        qkv_stride: Int,
-        width: Int,
-        num_records: Int,
+        page_table: Words,
+        pages_per_slot: Int,
+        near: Bytes,
+        far: Bytes,
+        num_near: Int,
         chosen: Words,
-        block_size: Int,
+        width: Int,
+        num_parts: Int,
+        records: Reals,
+        num_records: Int,
         budget: Int,
+        window: Int,
     ) -> None:
-        first_head, row = unit() // num_records // width * heads, unit() // num_records % width
-        if row >= rows[ROW_COUNT] or first_head >= num_heads:
-            return
-        length = _num_attended(rows[row * ROW_WORDS + ROW_POSITION], block_size, budget)
-        first_strand = unit() % num_records
-        end_strand = minimum(first_strand + STRANDS // num_records, (length + RUN - 1) // RUN)
-        if first_strand >= end_strand:
-            return
-        queries = row_at(qkv, row, qkv_stride) + first_head * head_size
-        out = row_at(records, (row * num_records + first_strand) * num_heads + first_head, record_size)
+        # Later rows attend to more, so they go first.
+        part, row = group() % num_parts, width - 1 - group() // num_parts % width
+        first_head, position = group() // num_parts // width * heads, rows[row * ROW_WORDS + ROW_POSITION]
         pages = page_table + rows[row * ROW_WORDS + ROW_SLOT] * pages_per_slot
-        cache = as_cells(keys), as_cells(values), pages, num_kv_heads, first_head // (num_heads // num_kv_heads)
-        blocks = chosen + row * (budget + 2), block_size
-        odds = shared(room) + team() * ((heads + 1) * RUN)
-        peaks, weights, sums = float_registers(heads), float_registers(heads), float_registers(num_sums)
-        merged_peaks, merged_weights = float_registers(heads), float_registers(heads)
-        for head in range(heads):
-            merged_peaks[head], merged_weights[head] = -math.inf, 0.0
-            for i in range(vectors):
-                store(out, head * record_size + RECORD_HEAD + i * LANES, 0.0)
+        if row >= rows[ROW_COUNT]:
+            return
+        start, end = _attended(position, uniform(block_size), budget, window)
+        num_strands, runs_per_strand = _strands(start, end)
+        if part >= num_strands:
+            return
+        if num_records == 1 and runs_per_strand == 1:  # Merging such strands is merging their runs.
+            num_strands, runs_per_strand = runs_per_strand, num_strands
+        paging = pages, num_kv_heads, first_head // (num_heads // num_kv_heads)
+        choice = chosen, uniform(0), False
+        if is_sparse:
+            first_block, num_candidates = candidates(position, block_size, window)
+            choice = chosen + row * (budget + 2), first_block, num_candidates > budget
 
-        for strand in span(first_strand, end_strand):
+        queries, room, factors = shared(num_queries), shared(room_floats), shared(own_floats) + team() * team_floats
+        listed, sums = as_words(factors + 2 * LANES), float_registers(num_sums)
+        for n in over_vectors(own_vectors):
+            i = minimum(team() + n * max_teams, last) * LANES
             for head in range(heads):
-                peaks[head], weights[head] = -math.inf, 0.0
-            for i in range(num_sums):
-                sums[i] = 0.0
-            for start in span(strand * RUN, length, STRANDS * RUN):
-                add_run((peaks, weights, sums), odds, queries, cache, blocks, start, minimum(length - start, RUN))
-            for head in range(heads):
-                merged_peaks[head], keep, take = rescales(merged_peaks[head], peaks[head])
-                merged_weights[head] = fma(sum_across(weights[head]), take, merged_weights[head] * keep)
-                for i in range(vectors):
-                    at = head * record_size + RECORD_HEAD + i * LANES
-                    store(out, at, fma(sums[head * vectors + i], take, load(out, at) * keep))
-
-        for head in range(heads):
-            store(out, head * record_size, where(lane() == _PEAK, merged_peaks[head], merged_weights[head]))
+                query = load(row_at(qkv, row, stride) + first_head * head_size + i, head * head_size)
+                store(queries + i, head * head_size, query)
+        partial, written = float_registers(2), float_registers(2)
+        written[0] = written[1] = 0.0
+        for strand in span(part, num_strands, num_parts):
+            partial[0], partial[1], strand_start = -math.inf, 0.0, (start & -RUN) + strand * runs_per_strand * RUN
+            for n in over_vectors(num_sums):
+                sums[n] = 0.0
+            for first in span(strand_start, minimum(strand_start + runs_per_strand * RUN, end), RUN):
+                list_cells(listed, paging, choice, first, end)
+                run = (near, far, num_near), listed, maximum(start - first, 0), minimum(end - first, RUN)
+                add_run(partial, sums, queries, room, factors, run)
+            record = minimum(strand, num_records - 1)
+            out = row_at(records, (row * num_records + record) * num_heads + first_head, record_size)
+            write(out, written, partial, sums, factors, record == strand)
 
     return attend
 
 
-def merge(encoding: str, whole_vectors: bool, gated: bool) -> Any:
+def merge(granule: int, gated: bool, at_once: int) -> Any:
     """Merge each head's records in order, divide by the weight, and write the heads unpadded as a matrix's input.
 
-    One team takes `step` blocks of a row. Unless heads are `whole_vectors` long, each lane finds its own head. If
-    `gated`, each value is multiplied by the sigmoid of its gate; `gates` has rows of `gate_stride`, with no padding.
+    One team takes `step` blocks of a row, and asks for `at_once` records together. Heads are a multiple of `granule`
+    long; unless that is 16 or 32, each lane finds its own head. If `gated`, each value is multiplied by the sigmoid of
+    its gate; `gates` has rows of `gate_stride`, with no padding.
     """
-    put_block = block_writer(encoding)
+    num_held = 3 * at_once
 
     @device_func
     def own_index(first: Int) -> Any:
@@ -204,50 +222,78 @@ def merge(encoding: str, whole_vectors: bool, gated: bool) -> Any:
     def own_value(records: Reals, index: Any) -> Floats:
         return records[index]
 
-    indexes, read = (team_index, load) if whole_vectors else (own_index, own_value)
+    indexes, read = (team_index, load) if granule >= LANES else (own_index, own_value)
 
     @device_func
-    def attended(records: Reals, count: Int, first: Int, num_heads: Int, true_size: Int, record_size: Int) -> Floats:
-        index = indexes(first)
+    def fetch(held: Registers, records: Reals, start: Int, count: Int, block: Int, half: Int, sizes: Any) -> None:
+        num_heads, true_size, record_size = sizes
+        index = indexes(block * BLOCK + half // granule * granule)
         record = minimum(index // true_size, num_heads - 1) * record_size
-        peak, weight, total = spread(-math.inf), spread(0.0), spread(0.0)
-        for strand in span(count):
-            part = records + strand * num_heads * record_size
-            peak, keep, take = rescales(peak, spread(part[record + _PEAK]))
-            weight = fma(part[record + _WEIGHT], take, weight * keep)
-            total = fma(read(part, record + RECORD_HEAD + index % true_size), take, total * keep)
-        return where(index < num_heads * true_size, total / weight, 0.0)
+        for n in range(at_once):
+            part = records + minimum(start + n, count - 1) * num_heads * record_size
+            held[3 * n] = where(start + n < count, part[record + RECORD_PEAK], -math.inf)
+            held[3 * n + 1] = part[record + RECORD_WEIGHT]
+            held[3 * n + 2] = read(part, record + RECORD_HEAD + index % true_size + half % granule)
+
+    @device_func
+    def absorb(partial: Registers, held: Registers) -> None:
+        peak, weight, total = partial[0], partial[1], partial[2]
+        for n in range(at_once):
+            peak, keep, take = rescales(peak, held[3 * n])
+            weight, total = fma(held[3 * n + 1], take, weight * keep), fma(held[3 * n + 2], take, total * keep)
+        partial[0], partial[1], partial[2] = peak, weight, total
+
+    @device_func
+    def result(partial: Registers, gate: Floats, is_value: Any) -> Floats:
+        value = partial[2] * reciprocal(partial[1])
+        return where(is_value, value * sigmoid(gate) if gated else value, 0.0)
 
     @kernel
     def merge(
         rows: Words,
         records: Reals,
-        gates: Reals,
-        out: Reals,
-        gate_stride: Int,
         num_records: Int,
+        budget: Int,
+        window: Int,
+        block_size: Int,
+        gates: Reals,
+        gate_stride: Int,
         num_heads: Int,
         true_size: Int,
-        block_size: Int,
-        budget: Int,
         step: Int,
-        panel: Int,
+        floats: Reals,
+        float_panel: Int,
+        int8s: Reals,
+        int8_panel: Int,
     ) -> None:
-        num_blocks = (num_heads * true_size + BLOCK - 1) // BLOCK
+        num_values = num_heads * true_size
+        num_blocks = (num_values + BLOCK - 1) // BLOCK
         steps = (num_blocks + step - 1) // step
-        row, start = unit() // steps, unit() % steps * step
+        row, first_block = unit() // steps, unit() % steps * step
         if row >= rows[ROW_COUNT]:
             return
-        record_size = RECORD_HEAD + (true_size + LANES - 1 & -LANES)
-        mine = row_at(records, row * num_records * num_heads, record_size)
-        length = _num_attended(rows[row * ROW_WORDS + ROW_POSITION], block_size, budget)
-        count = minimum((length + RUN - 1) // RUN, num_records)
-        for block in span(start, minimum(start + step, num_blocks)):
-            first = attended(mine, count, block * BLOCK, num_heads, true_size, record_size)
-            second = attended(mine, count, block * BLOCK + LANES, num_heads, true_size, record_size)
-            if gated:
-                first *= sigmoid(load(row_at(gates, row, gate_stride), block * BLOCK))
-                second *= sigmoid(load(row_at(gates, row, gate_stride), block * BLOCK + LANES))
-            put_block(out, row, block, num_blocks, panel, first, second)
+        sizes = num_heads, true_size, RECORD_HEAD + (true_size + LANES - 1 & -LANES)
+        mine = row_at(records, row * num_records * num_heads, sizes[2])
+        begin, end = _attended(rows[row * ROW_WORDS + ROW_POSITION], block_size, budget, window)
+        count = minimum(_strands(begin, end)[0], num_records)
+        first, second = float_registers(3), float_registers(3)
+        first_held, second_held = float_registers(num_held), float_registers(num_held)
+        for block in span(first_block, minimum(first_block + step, num_blocks)):
+            opening = row_at(gates, row, gate_stride) + block * BLOCK
+            first_gate, second_gate = load(opening, 0), load(opening, LANES)
+            first[0] = second[0] = -math.inf
+            first[1] = first[2] = second[1] = second[2] = 0.0
+            for start in span(0, count, at_once):
+                fetch(first_held, mine, start, count, block, 0, sizes)
+                fetch(second_held, mine, start, count, block, LANES, sizes)
+                pin_loads()
+                absorb(first, first_held)
+                absorb(second, second_held)
+            index = block * BLOCK + lane()
+            first_values, second_values = (
+                result(first, first_gate, index < num_values),
+                result(second, second_gate, index + LANES < num_values),
+            )
+            put_block((floats, float_panel, int8s, int8_panel), row, block, num_blocks, first_values, second_values)
 
     return merge

@@ -1,37 +1,36 @@
-"""Sparse attention's choice of blocks of positions, in three launches: `prepare`, `score` and `select`.
+"""Sparse attention's choice of blocks of positions, in two launches: `score` and `select`.
 
-A block's key lies in the page of its last position, in tiles of 16 blocks, interleaved, so that a lane scores one
-block. It is written by the row that completes the block, and again if that row is dropped and another takes its place.
+A row's candidates are the whole blocks within its window. Both launches leave a row alone if it has no more of them
+than its `budget`. Scores are numbered from the first candidate, and the last of a row's `capacity` is a waste bin.
 """
 
 from typing import Any
 
 from numba_dpex import device_func, kernel
 
-from strata.kernels.activations import sum_of_squares
-from strata.kernels.elementary import rotated
-from strata.kernels.history import Past, earlier
+from strata.kernels.apart import pin_loads, tally
+from strata.kernels.cell_sizes import SQUARE, padded
+from strata.kernels.cells import FLOAT_VIEWS
+from strata.kernels.history import keep
 from strata.kernels.lanes import (
     Bytes,
-    Float,
-    Floats,
     Int,
     Ints,
     Reals,
+    Registers,
     Shared,
     Words,
-    as_halves,
-    as_reals,
     as_words,
     float_registers,
     fma,
     group,
     group_barrier,
-    interleaved_index,
+    int_registers,
     lane,
     load,
     load_interleaved,
     load_packed,
+    max_across,
     maximum,
     minimum,
     num_teams,
@@ -39,138 +38,105 @@ from strata.kernels.lanes import (
     shared,
     span,
     spread,
-    sqrt,
     store,
     sum_across,
     swap,
     team,
-    to_float,
     uniform,
-    unit,
     where,
 )
-from strata.kernels.sizes import LANES, MAX_TEAMS, PAGE, ROW_COUNT, ROW_POSITION, ROW_SLOT, ROW_WORDS
+from strata.kernels.sizes import (
+    LANES,
+    MAX_TEAMS,
+    MAX_UNCERTAIN_ROWS,
+    PAGE,
+    ROW_COUNT,
+    ROW_POSITION,
+    ROW_SLOT,
+    ROW_WORDS,
+)
 
-_KEY_VIEWS = {"f32": as_reals, "fp16": as_halves}
+# A digit is a byte. Its histogram is followed by a waste bin for each lane.
+_DIGITS, _BINS = 4, SQUARE + LANES
 
 
-def prepare(key_type: str) -> Any:
-    """Norm and rotate the queries in place; and if a row completes a block, the mean of the block's raw keys.
+@device_func
+def candidates(position: Int, block_size: Int, window: Int) -> tuple[Int, Int]:
+    """The first block and the number of them. A window is never shorter than a block."""
+    first = (maximum(position + 1 - window, 0) + block_size - 1) // block_size
+    return first, (position + 1) // block_size - first
 
-    `gains` is (2, head_size): the queries', then the keys'. One team takes one query head of a row, or its key.
+
+def score(key_type: str, num_heads: int, head_size: int, block_size: int, at_once: int) -> Any:
+    """A block's score is the sum over heads of max(0, query . key). The row's raw key goes to its ring as well.
+
+    `num_parts` groups share a row's tiles of keys, so the launch does not grow with `capacity`. A team asks for
+    `at_once` values of its keys together.
     """
-    as_cells = _KEY_VIEWS[key_type]
-
-    @device_func
-    def block_mean(past: Past, row: Int, block_size: Int, i: Int) -> Floats:
-        total = spread(0.0)
-        for offset in span(block_size):
-            total += earlier(past, row, block_size - 1 - offset, i)
-        return total / to_float(block_size)
-
-    @kernel
-    def prepare(
-        rows: Words,
-        raw_keys: Reals,
-        stride: Int,
-        rings: Reals,
-        ring_rows: Int,
-        head_size: Int,
-        queries: Reals,
-        gains: Reals,
-        turns: Words,
-        fractions: Reals,
-        keys: Bytes,
-        page_table: Words,
-        pages_per_slot: Int,
-        page_blocks: Int,
-        num_heads: Int,
-        true_size: Int,
-        block_size: Int,
-        epsilon: Float,
-    ) -> None:
-        row, head = unit() // (num_heads + 1), unit() % (num_heads + 1)
-        if row >= rows[ROW_COUNT]:
-            return
-        slot, position = rows[row * ROW_WORDS + ROW_SLOT], rows[row * ROW_WORDS + ROW_POSITION]
-        if head < num_heads:
-            x = row_at(queries, row, stride) + head * head_size
-            scale = 1.0 / sqrt(sum_of_squares(x, head_size) / to_float(true_size) + epsilon)
-            for i in span(0, head_size, LANES):
-                store(x, i, rotated(load(x, i) * scale * load(gains, i), turns + i, fractions + i, position))
-        elif (position + 1) % block_size == 0:
-            past, block, squares = (
-                (rows, raw_keys, stride, rings, ring_rows, head_size),
-                position // block_size,
-                spread(0.0),
-            )
-            for i in span(0, head_size, LANES):
-                mean = block_mean(past, row, block_size, i)
-                squares = fma(mean, mean, squares)
-            scale = 1.0 / sqrt(sum_across(squares) / to_float(true_size) + epsilon)
-            page, index = page_table[slot * pages_per_slot + position // PAGE], block - (position & -PAGE) // block_size
-            tile = row_at(as_cells(keys), page * page_blocks + (index & -LANES), head_size)
-            for i in span(0, head_size, LANES):
-                key = block_mean(past, row, block_size, i) * scale * load(gains, head_size + i)
-                turned = rotated(key, turns + i, fractions + i, block * block_size)
-                tile[interleaved_index(tile, index % LANES, i + lane())] = turned
-
-    return prepare
-
-
-def score(key_type: str, num_heads: int) -> Any:
-    """scores[row, b] = the sum over heads of max(0, query . key of b), for rows with more than `budget` whole blocks.
-
-    `num_parts` teams share a row's tiles, so the launch does not grow with `capacity`.
-    """
-    as_cells = _KEY_VIEWS[key_type]
+    as_cells, page_blocks = FLOAT_VIEWS[key_type], padded(-(-PAGE // block_size))
+    room, ring_rows = num_heads * head_size, block_size - 1 + MAX_UNCERTAIN_ROWS
 
     @kernel
     def score(
         rows: Words,
-        queries: Reals,
-        keys: Bytes,
-        scores: Reals,
+        heads: Reals,
         stride: Int,
-        head_size: Int,
-        capacity: Int,
-        block_size: Int,
-        budget: Int,
-        num_parts: Int,
+        rings: Reals,
         page_table: Words,
         pages_per_slot: Int,
-        page_blocks: Int,
+        keys: Bytes,
+        num_parts: Int,
+        scores: Reals,
+        capacity: Int,
+        budget: Int,
+        window: Int,
     ) -> None:
-        row, part = unit() // num_parts, unit() % num_parts
+        row, part = group() // num_parts, group() % num_parts
         if row >= rows[ROW_COUNT]:
             return
-        slot, num_blocks = rows[row * ROW_WORDS + ROW_SLOT], (rows[row * ROW_WORDS + ROW_POSITION] + 1) // block_size
-        if num_blocks <= budget:
+        if part == num_parts - 1:
+            past = rows, heads + room, stride, rings, uniform(ring_rows), uniform(head_size)
+            for i in span(team() * LANES, head_size, num_teams() * LANES):
+                keep(past, row, i, i + LANES)
+        first, count = candidates(rows[row * ROW_WORDS + ROW_POSITION], block_size, window)
+        start = first * block_size // PAGE * page_blocks + part * num_teams() * LANES
+        end = ((first + count) * block_size + PAGE - 1) // PAGE * page_blocks
+        if count <= budget or start >= end:
             return
-        mine, sums = row_at(queries, row, stride), float_registers(num_heads)
-        for n in span(part * LANES, (num_blocks * block_size + PAGE - 1) // PAGE * page_blocks, num_parts * LANES):
-            index, first = n // page_blocks, n % page_blocks
-            tile = row_at(as_cells(keys), page_table[slot * pages_per_slot + index] * page_blocks + first, head_size)
+        pages = page_table + rows[row * ROW_WORDS + ROW_SLOT] * pages_per_slot
+        queries, sums = shared(room), float_registers(num_heads)
+        held = float_registers(at_once)
+        for i in span(team() * LANES, room, num_teams() * LANES):
+            store(queries, i, load(row_at(heads, row, stride), i))
+        group_barrier()
+        for n in span(start + team() * LANES, end, num_parts * num_teams() * LANES):
+            page, index = n // page_blocks, n % page_blocks
+            tile = row_at(as_cells(keys), pages[page] * page_blocks + index, head_size)
             for head in range(num_heads):
                 sums[head] = 0.0
-            for i in span(0, head_size, LANES):
-                for k in range(LANES):
-                    key = load_interleaved(tile + i * LANES, k)
+            for i in span(0, head_size, at_once):
+                for k in range(at_once):
+                    held[k] = load_interleaved(tile + i * LANES, k)
+                pin_loads()
+                for j in range(0, at_once, 4):
                     for head in range(num_heads):
-                        sums[head] = fma(key, load_packed(mine + (head_size * head + i), k), sums[head])
+                        for k in range(j, j + 4):
+                            sums[head] = fma(held[k], load_packed(queries + i, head * head_size + k), sums[head])
             total = spread(0.0)
             for head in range(num_heads):
                 total += maximum(sums[head], 0.0)
-            block, end = index * PAGE // block_size + first + lane(), (index + 1) * PAGE // block_size
-            row_at(scores, row, capacity)[where(block < end, block, capacity - 1)] = total
+            block = page * PAGE // block_size + index + lane() - first
+            limit = minimum((page + 1) * PAGE // block_size - first, count)
+            turned = (block & -SQUARE) + block % LANES * LANES + block // LANES % LANES
+            row_at(scores, row, capacity)[where(where(block < 0, limit, block) < limit, turned, capacity - 1)] = total
 
     return score
 
 
 @device_func
-def _before_each_lane(flags: Ints) -> tuple[Ints, Ints]:
-    """The sum of `flags` over the lower lanes, and over all."""
-    before, total = spread(0), flags
+def _before_each_lane(counts: Ints) -> tuple[Ints, Ints]:
+    """The sum of `counts` over the lower lanes, and over all."""
+    before, total = spread(0), counts
     other = swap(total, 1)
     before, total = before + where(lane() & 1 != 0, other, 0), total + other
     other = swap(total, 2)
@@ -182,68 +148,97 @@ def _before_each_lane(flags: Ints) -> tuple[Ints, Ints]:
 
 
 @device_func
-def _count_from(scores: Words, start: Int, end: Int, floors: tuple[Int, Int, Int], tallies: Shared) -> None:
-    """Leave in `tallies`, for each team, how many of its scores reach each of three floors."""
-    first = second = third = spread(0)
-    for i in span(start, end, LANES):
-        value = where(i + lane() < end, load(scores, i), -1)
-        first += where(value >= floors[0], 1, 0)
-        second += where(value >= floors[1], 1, 0)
-        third += where(value >= floors[2], 1, 0)
-    counts = sum_across(first), sum_across(second), sum_across(third)
-    group_barrier()
-    tallies[team()], tallies[MAX_TEAMS + team()], tallies[2 * MAX_TEAMS + team()] = counts
-    group_barrier()
+def _reach(counts: Ints, wanted: Int) -> tuple[Int, Int]:
+    """Taking from the highest lane down: the lane in which `wanted` is reached, and how many are wanted of that one."""
+    before, total = _before_each_lane(counts)
+    above = total - before - counts
+    return sum_across(where(above >= wanted, 1, 0)), wanted - max_across(where(above < wanted, above, 0))
 
 
 @device_func
-def _tally(tallies: Shared, floor: Int, teams: Int) -> Int:
-    """The count for one floor, over the first `teams` teams."""
-    return sum_across(where(lane() < teams, load(tallies, floor * MAX_TEAMS), 0))
+def _load_square(values: Registers, scores: Words, start: Int, count: Int) -> None:
+    """Register j gets the score of block start + 16 * lane + j. Blocks past `count` score 0, and so lose every tie."""
+    for j in range(LANES):
+        values[j] = where(start + lane() * LANES + j < count, load(scores + start, j * LANES), 0)
+
+
+@device_func
+def _above_and_ties(values: Registers, cut: Int) -> tuple[Ints, Ints]:
+    above = ties = spread(0)
+    for j in range(LANES):
+        above, ties = above + where(values[j] > cut, 1, 0), ties + where(values[j] == cut, 1, 0)
+    return above, ties
+
+
+@device_func
+def _find_cut(bins: Shared, scores: Words, start: Int, end: Int, count: Int, budget: Int) -> tuple[Int, Int]:
+    """The least chosen score, and how many blocks with just that score are chosen. This team has [start, end)."""
+    cut, wanted, values = uniform(0), budget, int_registers(LANES)
+    for digit in span(_DIGITS):
+        shift, histogram = 24 - 8 * digit, bins + digit * _BINS
+        for square in span(start, end, SQUARE):
+            _load_square(values, scores, square, count)
+            for j in range(LANES):
+                byte, is_open = values[j] >> shift & 255, (values[j] ^ cut) >> shift >> 8 == 0
+                tally(histogram, where(is_open, byte % LANES * LANES + byte // LANES, SQUARE + lane()))
+        group_barrier()
+        counts = spread(0)
+        for j in range(LANES):
+            counts += load(histogram, j * LANES)
+        high, wanted = _reach(counts, wanted)
+        low, wanted = _reach(histogram[lane() * LANES + high], wanted)
+        cut |= (high * LANES + low) << shift
+    return cut, wanted
 
 
 def select() -> Any:
     """List a row's `budget` best blocks in rising order, the lower block first among equals, then its unfinished one.
 
-    No score is negative, so their bits order them as integers. The cut is found two bits at a time, with every team of
-    the row's group counting its own stretch. A row of `chosen` has budget + 2 words, of which the last is a waste bin.
+    No score is negative, so their bits order them as integers. The cut is found a byte at a time, from a histogram that
+    all the teams of the row's group fill. A row of `chosen` has budget + 2 words, of which the last is a waste bin.
     """
-    room = 3 * MAX_TEAMS
+    num_bins = _DIGITS * _BINS
+    room = num_bins + 2 * MAX_TEAMS
 
     @kernel
-    def select(rows: Words, scores: Words, chosen: Words, capacity: Int, block_size: Int, budget: Int) -> None:
+    def select(
+        rows: Words, scores: Words, capacity: Int, budget: Int, window: Int, chosen: Words, block_size: Int
+    ) -> None:
         row = group()
         if row >= rows[ROW_COUNT]:
             return
-        num_blocks = (rows[row * ROW_WORDS + ROW_POSITION] + 1) // block_size
-        out, mine, tallies = chosen + row * (budget + 2), row_at(scores, row, capacity), as_words(shared(room))
-        if num_blocks <= budget:
-            for i in span(team() * LANES, num_blocks + 1, num_teams() * LANES):
-                out[where(i + lane() <= num_blocks, i + lane(), budget + 1)] = i + lane()
+        first, count = candidates(rows[row * ROW_WORDS + ROW_POSITION], block_size, window)
+        if count <= budget:
             return
-        stretch = (num_blocks + num_teams() - 1) // num_teams() + (LANES - 1) & -LANES
-        start, end = team() * stretch, minimum((team() + 1) * stretch, num_blocks)
-        cut = uniform(0)
-        for digit in span(16):
-            # Fifteen digits cover bits 30 to 1, and the last round tries bit 0 alone.
-            one = maximum(uniform(1 << 29) >> 2 * digit, 1)
-            floors = cut + one, cut + 2 * one, cut + 3 * one
-            _count_from(mine, start, end, floors, tallies)
-            for n in range(3):
-                cut = where(_tally(tallies, n, num_teams()) >= budget, floors[n], cut)
+        out, mine, bins = chosen + row * (budget + 2), row_at(scores, row, capacity), as_words(shared(room))
+        for i in span(team() * LANES, num_bins, num_teams() * LANES):
+            store(bins, i, 0)
+        group_barrier()
+        share = (count + num_teams() - 1) // num_teams() + (SQUARE - 1) & -SQUARE
+        start, end = team() * share, minimum((team() + 1) * share, count)
+        cut, ties_wanted = _find_cut(bins, mine, start, end, count, budget)
 
-        _count_from(mine, start, end, (cut + 1, cut, cut), tallies)
-        ties_wanted = budget - _tally(tallies, 0, num_teams())
-        above = spread(_tally(tallies, 0, team()))
-        ties = _tally(tallies, 1, team()) - above
-        for i in span(start, end, LANES):
-            value = where(i + lane() < end, load(mine, i), -1)
-            above_before, above_here = _before_each_lane(where(value > cut, 1, 0))
-            ties_before, ties_here = _before_each_lane(where(value == cut, 1, 0))
-            place = above + above_before + minimum(ties + ties_before, ties_wanted)
-            is_chosen = where(value == cut, ties + ties_before < ties_wanted, value > cut)
-            out[where(is_chosen, place, budget + 1)] = i + lane()
-            above, ties = above + above_here, ties + ties_here
-        out[budget] = num_blocks
+        values, totals = int_registers(LANES), bins + num_bins
+        above = ties = spread(0)
+        for square in span(start, end, SQUARE):
+            _load_square(values, mine, square, count)
+            more_above, more_ties = _above_and_ties(values, cut)
+            above, ties = above + more_above, ties + more_ties
+        totals[team()], totals[MAX_TEAMS + team()] = sum_across(above), sum_across(ties)
+        group_barrier()
+        earlier_above = spread(sum_across(where(lane() < team(), load(totals, 0), 0)))
+        earlier_ties = spread(sum_across(where(lane() < team(), load(totals, MAX_TEAMS), 0)))
+        for square in span(start, end, SQUARE):
+            _load_square(values, mine, square, count)
+            above, ties = _above_and_ties(values, cut)
+            before, total = _before_each_lane(above + (ties << 16))
+            above, ties = earlier_above + (before & 0xFFFF), earlier_ties + (before >> 16)
+            for j in range(LANES):
+                is_chosen = where(values[j] == cut, ties < ties_wanted, values[j] > cut)
+                place = where(is_chosen, above + minimum(ties, ties_wanted), budget + 1)
+                out[place] = first + square + lane() * LANES + j
+                above, ties = above + where(values[j] > cut, 1, 0), ties + where(values[j] == cut, 1, 0)
+            earlier_above, earlier_ties = earlier_above + (total & 0xFFFF), earlier_ties + (total >> 16)
+        out[budget] = first + count
 
     return select

@@ -1,48 +1,86 @@
-"""Attention's inner loops: one run of attended positions, added to a strand's running softmax.
+"""Attention's inner loops: a group takes one run of attended positions for a few query heads that share a K/V head.
 
-`Cache` is (keys, values, the slot's pages, the number of K/V heads, this one). `Blocks` is (the row's chosen blocks,
-their size). A cell is one position of one K/V head, counted through all the pages.
+Each team owns some vectors, which are 16 values of a head. It multiplies its vectors of the keys, a lane to a position;
+the group adds up those products and weighs the positions; and it sums its vectors of the values, a lane to a value.
+
+Softmax is taken in base 2 against a whole-numbered peak, which makes every rescaling an exact power of two. A partial
+result is a peak and a sum of weights, each with a lane for every head, and the weighted sums of the team's vectors.
 """
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
 from numba_dpex import device_func
 
+from strata.kernels.apart import pin_loads
+from strata.kernels.cell_sizes import RUN, SCALED_VALUES, Tile
+from strata.kernels.cells import Pool, key_readers, value_readers
 from strata.kernels.elementary import ROUNDER, exp2, power_of_two
 from strata.kernels.lanes import (
+    IS_GPU,
     Floats,
     Int,
-    Reals,
     Registers,
     Shared,
-    Words,
-    as_words,
     float_registers,
     fma,
-    gather_interleaved,
-    int_registers,
-    interleaved_index,
+    group_barrier,
     lane,
     load,
-    load_interleaved,
     load_packed,
     max_across,
     maximum,
     minimum,
-    row_at,
     span,
     spread,
     store,
+    sum_across,
+    team,
     team_barrier,
     where,
 )
-from strata.kernels.sizes import LANES, PAGE, RUN
+from strata.kernels.sizes import LANES
 
-Cache = tuple[Any, Any, Words, Int, Int]
-Blocks = tuple[Words, Int]
+# The pool, the team's list of the run's cells, and the range of them that is attended to. The rest may hold anything.
+Run = tuple[Pool, Shared, Int, Int]
+# A GPU's sums must be registers, and a CPU's would make too much code.
+over_vectors = range if IS_GPU else span
 
-_RUN_TILES = RUN // LANES
+
+@dataclass(frozen=True)
+class Tiling:
+    """A group has `teams` teams, each summing `vectors_at_once` vectors for all `heads`.
+
+    Cells are consecutive for `stretch` at least. With `early`, a team has the registers to ask for its values and its
+    keys together.
+    """
+
+    tile: Tile
+    stretch: int
+    heads: int
+    teams: int
+    vectors_at_once: int
+    early: bool
+
+    @property
+    def vectors(self) -> int:
+        return self.tile.head_size // LANES
+
+    @property
+    def own_vectors(self) -> int:
+        """The n-th is vector `team() + n * teams`. One past the last is the last, which two teams then do alike."""
+        return -(-self.vectors // self.teams)
+
+    @property
+    def pitch(self) -> int:
+        """Floats between two vectors' products. An odd number of heads puts neighbouring teams in different banks."""
+        return (self.heads | 1) * LANES
+
+    @property
+    def shared_floats(self) -> int:
+        """What `run_adder` needs: the products, the weights of positions, then the peaks and their sums of weights."""
+        return 2 * self.vectors * self.pitch + self.heads * RUN + 2 * LANES
 
 
 @device_func
@@ -53,111 +91,147 @@ def rescales(peak: Floats, other: Floats) -> tuple[Floats, Floats, Floats]:
 
 
 @device_func
-def _cell(cache: Cache, position: Any) -> Any:
-    _, _, pages, num_kv_heads, kv_head = cache
-    return (pages[position // PAGE] * num_kv_heads + kv_head) * PAGE + position % PAGE
+def join(totals: Registers, peaks: Floats, weights: Floats, factors: Shared) -> None:
+    """Merge into `totals`, which are (peaks, weights). The team's `factors` get what old and new sums need."""
+    totals[0], keep, take = rescales(totals[0], peaks)
+    totals[1] = fma(weights, take, totals[1] * keep)
+    team_barrier()
+    store(factors, 0, keep)
+    store(factors, LANES, take)
+    team_barrier()
 
 
-def _dense_cells(head_size: int) -> tuple[Any, Any, Any]:
-    """A run is consecutive cells of one page."""
-
-    @device_func
-    def locate(cache: Cache, blocks: Blocks, start: Int, live: Int, offsets: Registers, cells: Shared) -> Any:
-        return row_at(cache[0], _cell(cache, start), head_size), row_at(cache[1], _cell(cache, start), head_size), live
-
-    @device_func
-    def keys_at(run: Any, tile: Int, i: Int, k: Int) -> Floats:
-        return load_interleaved(run[0] + (i + tile * head_size) * LANES, k)
-
-    @device_func
-    def values_at(run: Any, t: Int, k: Int) -> Any:
-        return run[1] + minimum(t + k, run[2] - 1) * head_size
-
-    return locate, keys_at, values_at
-
-
-def _sparse_cells(head_size: int) -> tuple[Any, Any, Any]:
-    """Each lane finds its own cell, and tells the team."""
+def _key_multiplier(tiling: Tiling) -> Any:
+    heads, size, pitch, second_start = tiling.heads, tiling.tile.head_size, tiling.pitch, tiling.vectors * tiling.pitch
+    (keys_of, key, scales_of), is_coded = key_readers(tiling.tile, tiling.stretch), tiling.tile.num_scales > 0
+    together = 4 if IS_GPU else 1
 
     @device_func
-    def locate(cache: Cache, blocks: Blocks, start: Int, live: Int, offsets: Registers, cells: Shared) -> Any:
-        chosen, block_size = blocks
-        for tile in range(_RUN_TILES):
-            index = start + minimum(lane() + tile * LANES, live - 1)
-            cell = _cell(cache, chosen[index // block_size] * block_size + index % block_size)
-            offsets[tile] = (cell & -LANES) * head_size + interleaved_index(cache[0], cell % LANES, 0)
-            store(cells, tile * LANES, cell)
-        return cache[0], cache[1], offsets, cells
-
-    @device_func
-    def keys_at(run: Any, tile: Int, i: Int, k: Int) -> Floats:
-        return gather_interleaved(run[0] + i * LANES, run[2][tile], k)
-
-    @device_func
-    def values_at(run: Any, t: Int, k: Int) -> Any:
-        return row_at(run[1], load_packed(run[3] + t, k), head_size)
-
-    return locate, keys_at, values_at
-
-
-def run_adder(head_size: int, heads: int, vectors_at_once: int, sparse: bool) -> Any:
-    """A device function that adds the `live` attended positions from `start` to a strand, for `heads` queries.
-
-    A strand is the registers (peaks, weights, sums). `odds` is the team's own (heads + 1) * RUN of shared memory.
-    """
-    vectors, num_scores, num_parts = head_size // LANES, heads * _RUN_TILES, heads * vectors_at_once
-    key_step, value_step = LANES if sparse else math.gcd(head_size, 32), 4
-    # A position past the end has weight 0, but its cell may hold anything: `values_at` gives the last live one's.
-    locate, keys_at, values_at = (_sparse_cells if sparse else _dense_cells)(head_size)
-
-    @device_func
-    def score(scores: Registers, queries: Reals, run: Any) -> None:
-        for n in range(num_scores):
-            scores[n] = 0.0
-        for i in span(0, head_size, key_step):
-            for k in range(key_step):
-                for tile in range(_RUN_TILES):
-                    key = keys_at(run, tile, i, k)
-                    for head in range(heads):
-                        n = head * _RUN_TILES + tile
-                        scores[n] = fma(key, load_packed(queries + i, head * head_size + k), scores[n])
-
-    @device_func
-    def add_values(sums: Registers, odds: Shared, run: Any, live: Int) -> None:
-        parts = float_registers(num_parts)
-        for first in range(0, vectors, vectors_at_once):
-            for n in range(num_parts):
-                parts[n] = sums[n // vectors_at_once * vectors + first + n % vectors_at_once]
-            for t in span(0, live, value_step):
-                for k in range(value_step):
-                    cell = values_at(run, t, k)
-                    for n in range(num_parts):
-                        value = load(cell, (first + n % vectors_at_once) * LANES)
-                        parts[n] = fma(value, load_packed(odds + t, n // vectors_at_once * RUN + k), parts[n])
-            for n in range(num_parts):
-                sums[n // vectors_at_once * vectors + first + n % vectors_at_once] = parts[n]
-
-    @device_func
-    def add_run(strand: Any, odds: Shared, queries: Reals, cache: Cache, blocks: Blocks, start: Int, live: Int) -> None:
-        (peaks, weights, sums), scores = strand, float_registers(num_scores)
-        team_barrier()
-        run = locate(cache, blocks, start, live, int_registers(_RUN_TILES), as_words(odds + heads * RUN))
-        score(scores, queries, run)
+    def multiply_keys(products: Shared, queries: Shared, run: Run, vector: Int) -> None:
+        pool, listed, _, _ = run
+        first_keys = keys_of(pool, listed, vector, float_registers(LANES))
+        second_keys = keys_of(pool, listed + LANES, vector, float_registers(LANES))
+        first_scale = second_scale = spread(1.0)
+        if is_coded:
+            row = vector * LANES // SCALED_VALUES
+            first_scale, second_scale = scales_of(pool, listed, row), scales_of(pool, listed + LANES, row)
+        pin_loads()
+        first, second = float_registers(heads), float_registers(heads)
         for head in range(heads):
-            best = spread(-math.inf)
-            for tile in range(_RUN_TILES):
-                n = head * _RUN_TILES + tile
-                scores[n] = where(lane() + tile * LANES < live, scores[n], -math.inf)
-                best = maximum(scores[n], best)
-            peaks[head], keep, _ = rescales(peaks[head], spread((max_across(best) + ROUNDER) - ROUNDER))
-            weights[head] *= keep
-            for tile in range(_RUN_TILES):
-                weight = exp2(scores[head * _RUN_TILES + tile] - peaks[head])
-                weights[head] += weight
-                store(odds, head * RUN + tile * LANES, weight)
-            for i in range(vectors):
-                sums[head * vectors + i] *= keep
-        team_barrier()
-        add_values(sums, odds, run, live)
+            first[head] = second[head] = 0.0
+        for i in range(0, LANES, together):
+            for head in range(heads):
+                for k in range(i, i + together):
+                    query = load_packed(queries + vector * LANES, head * size + k)
+                    first[head] = fma(key(first_keys, k), query, first[head])
+                    second[head] = fma(key(second_keys, k), query, second[head])
+        for head in range(heads):
+            store(products + vector * pitch, head * LANES, first[head] * first_scale)
+            store(products + vector * pitch, second_start + head * LANES, second[head] * second_scale)
+
+    return multiply_keys
+
+
+def _weigher(tiling: Tiling) -> Any:
+    vectors, pitch = tiling.vectors, tiling.pitch
+
+    @device_func
+    def scores(products: Shared, index: Any, run: Run) -> Floats:
+        total = load(products, 0)
+        for vector in range(1, vectors):
+            total += load(products, vector * pitch)
+        return where(where(index < run[2], run[3], index) < run[3], total, -math.inf)
+
+    @device_func
+    def weigh(odds: Shared, totals: Shared, products: Shared, run: Run, scales: Any, head: Int) -> None:
+        first = scores(products + head * LANES, lane(), run)
+        second = scores(products + head * LANES + vectors * pitch, lane() + LANES, run)
+        peak = (max_across(maximum(first, second)) + ROUNDER) - ROUNDER
+        first, second = exp2(first - peak), exp2(second - peak)
+        totals[head], totals[LANES + head] = peak, sum_across(first + second)
+        store(odds, head * RUN, where(first == 0.0, 0.0, first * scales[0]))
+        store(odds, head * RUN + LANES, where(second == 0.0, 0.0, second * scales[1]))
+
+    return weigh
+
+
+def _value_summers(tiling: Tiling) -> tuple[Any, Any]:
+    """`fetch` may put a vector's values in RUN registers. `add` sums them, or reads them itself."""
+    heads, size, stretch, at_once = tiling.heads, tiling.tile.head_size, tiling.stretch, tiling.vectors_at_once
+    values_of, value = value_readers(tiling.tile)
+
+    @device_func
+    def fetch_all(fetched: Registers, run: Run, vector: Int) -> None:
+        for first in range(0, RUN, stretch):
+            values = values_of(run[0], run[1][first])
+            for k in range(stretch):
+                fetched[first + k] = value(values, vector * LANES + k * size)
+
+    @device_func
+    def add_fetched(parts: Registers, odds: Shared, fetched: Registers, run: Run, vector: Int) -> None:
+        _, _, start, end = run
+        if end - start < RUN:
+            for t in range(RUN):
+                fetched[t] = where((t >= start) & (t < end), fetched[t], 0.0)
+        for first in range(0, RUN, 4):
+            for head in range(heads):
+                for t in range(first, first + 4):
+                    parts[head] = fma(fetched[t], load_packed(odds, head * RUN + t), parts[head])
+
+    @device_func
+    def fetch_none(fetched: Registers, run: Run, vector: Int) -> None:
+        pass
+
+    @device_func
+    def read_and_add(parts: Registers, odds: Shared, fetched: Registers, run: Run, vector: Int) -> None:
+        pool, listed, start, end = run
+        for first in span(start & -stretch, end, stretch):
+            values = values_of(pool, listed[first])
+            for t in span(maximum(first, start), minimum(first + stretch, end)):
+                for n in range(at_once):
+                    x = value(values, (t - first) * size + (vector + n) * LANES)
+                    for head in range(heads):
+                        parts[n * heads + head] = fma(x, (odds + t)[head * RUN], parts[n * heads + head])
+
+    return (fetch_all, add_fetched) if IS_GPU else (fetch_none, read_and_add)
+
+
+def run_adder(tiling: Tiling) -> Any:
+    """A device function that merges a run into a partial result. Every team of the group must call it.
+
+    `queries` is (heads, head size), `room` the group's `shared_floats`, and `factors` two vectors of the team's own.
+    """
+    heads, teams, at_once, early = tiling.heads, tiling.teams, tiling.vectors_at_once, tiling.early
+    own_vectors, last, num_parts = tiling.own_vectors, tiling.vectors - 1, tiling.heads * tiling.vectors_at_once
+    multiply_keys, weigh, (fetch, add) = _key_multiplier(tiling), _weigher(tiling), _value_summers(tiling)
+    scales_of, value_row = key_readers(tiling.tile, tiling.stretch)[2], tiling.tile.num_scales - 1
+    odds_start, is_coded = 2 * tiling.vectors * tiling.pitch, tiling.tile.num_scales > 0
+
+    @device_func
+    def add_run(partial: Registers, sums: Registers, queries: Shared, room: Shared, factors: Shared, run: Run) -> None:
+        odds, totals, fetched = room + odds_start, room + odds_start + heads * RUN, float_registers(RUN)
+        scales = spread(1.0), spread(1.0)
+        if is_coded:
+            scales = scales_of(run[0], run[1], value_row), scales_of(run[0], run[1] + LANES, value_row)
+        if early:
+            fetch(fetched, run, team())
+        for n in over_vectors(own_vectors):
+            multiply_keys(room, queries, run, minimum(team() + n * teams, last))
+        group_barrier()
+        for head in span(team(), heads, teams):
+            weigh(odds, totals, room, run, scales, head)
+        group_barrier()
+        is_head, parts = lane() < heads, float_registers(num_parts)
+        join(partial, where(is_head, load(totals, 0), 0.0), where(is_head, load(totals, LANES), 0.0), factors)
+        for n in over_vectors(0, own_vectors, at_once):
+            vector = minimum(team() + n * teams, last)
+            if not early:
+                fetch(fetched, run, vector)
+            for i in range(num_parts):
+                parts[i] = 0.0
+            add(parts, odds, fetched, run, vector)
+            for i in range(num_parts):
+                keep, take = load_packed(factors, i % heads), load_packed(factors, LANES + i % heads)
+                sums[n * heads + i] = fma(parts[i], take, sums[n * heads + i] * keep)
 
     return add_run

@@ -70,7 +70,7 @@ class Builder:
                 tensor = self.tensors.matrix(f"{prefix}indexer.{name}_proj.weight", count * sparse.head_size, g.width)
                 picks.append((tensor, _heads(tensor, index_order)))
             index_gains = self._head_gains(f"{prefix}indexer.", index_order)
-            indexer = Indexer(sparse, index_gains, self._rotation, g.epsilon, self.pages)
+            indexer = Indexer(sparse, index_gains, self.pages)
         parts = [
             PaddedRows(with_rows(t, rows.ravel()), rows.shape[1], rounded_up(rows.shape[1], LANES)) for t, rows in picks
         ]

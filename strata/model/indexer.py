@@ -1,22 +1,25 @@
 """The indexer, which chooses the blocks of positions that each row of a sparse attention layer attends to."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from strata.device.device import Device
-from strata.device.plan import Buffer, Kernel, Launch, Place
-from strata.kernels.sizes import LANES, PAGE
+from strata.device.plan import Argument, Buffer, Kernel, Launch, Place
+from strata.errors import StrataError
+from strata.kernels.cell_sizes import CELL_BYTES, SQUARE, padded
+from strata.kernels.sizes import LANES, MAX_TEAMS, PAGE
 from strata.model.history import History
 from strata.model.layout import deinterleaved, rounded_up
-from strata.model.pages import KV_BYTES, Pages
-from strata.model.rotation import Rotation
-from strata.model.tiling import MAX_WINDOW
+from strata.model.pages import Pages
 from strata.model.workspace import Workspace
 
-# Teams that share the scoring of one row, in a window and in a chunk.
-_GPU_PARTS, _CPU_PARTS = (1024, 16), (8, 1)
+# For scoring: the teams in a group, the groups that fill a device, and the most of them that share a row.
+_GPU_SCORERS, _CPU_SCORERS, _MAX_PARTS = (MAX_TEAMS, 2048), (1, 32), 64
+# A group keeps a row's queries in shared memory.
+_MAX_QUERY_VALUES = 8192
 
 
 @dataclass(frozen=True)
@@ -34,46 +37,60 @@ class IndexerSizes:
 
 
 class Indexer:
-    """`gains` is (2, padded size): the queries', then the keys'."""
+    """`gains` is (2, padded size): the queries', then the keys'. A row reads all keys, so they stay resident."""
 
-    def __init__(
-        self, sizes: IndexerSizes, gains: np.ndarray, rotation: Rotation, epsilon: float, pages: Pages
-    ) -> None:
-        self.sizes, self._gains, self._rotation, self._epsilon = sizes, Buffer.holding(gains), rotation, epsilon
-        self._key_type = pages.kv_type
-        self._capacity = rounded_up(pages.pages_per_slot * PAGE // sizes.block_size + 1, LANES)
-        self._page_blocks = rounded_up(-(-PAGE // sizes.block_size), LANES)
-        self._keys = pages.pool(self._page_blocks * sizes.padded_size * KV_BYTES[self._key_type])
-        self._paging = pages.table, pages.pages_per_slot, self._page_blocks
+    def __init__(self, sizes: IndexerSizes, gains: np.ndarray, pages: Pages) -> None:
+        if sizes.num_heads * sizes.padded_size > _MAX_QUERY_VALUES:
+            raise StrataError(
+                f"This model's indexer has {sizes.num_heads} heads of {sizes.head_size}, and Strata takes at most "
+                f"{_MAX_QUERY_VALUES:,} values in all. Use another model."
+            )
+        self.sizes, self._gains, self._pages = sizes, Buffer.holding(gains), pages
+        self.key_type = "f32" if pages.kv_type == "f32" else "fp16"
+        self.window = max(pages.window, sizes.block_size)
+        self._page_blocks = padded(-(-PAGE // sizes.block_size))
+        page_bytes = self._page_blocks * sizes.padded_size * CELL_BYTES[self.key_type]
+        self._keys = pages.pool(page_bytes, always_resident=True)
         self.history = History(pages.num_slots, sizes.block_size - 1, sizes.padded_size)
+
+    @property
+    def placing(self) -> tuple[Argument, ...]:
+        """The last arguments of `strata.kernels.placing.place`."""
+        return self._gains, self.history.rings, self._keys.near, self.sizes.num_heads
 
     def chosen(self, work: Workspace, width: int) -> Buffer:
         """Where `launches` lists each row's blocks."""
         return work.scratch("chosen blocks", 4 * width * (self.sizes.budget + 2))
 
-    def launches(self, work: Workspace, width: int, queries: Place, stride: int) -> Iterator[Launch]:
-        """From `queries` on, rows of `stride` hold the query heads and then the raw key."""
-        s, capacity = self.sizes, self._capacity
-        past = self.history.past(work, queries.at(4 * s.num_heads * s.padded_size), stride)
-        yield work.independent(
-            Kernel.of("indexer.prepare", key_type=self._key_type),
-            width * (s.num_heads + 1),
-            *(*past, queries, self._gains, self._rotation.turns, self._rotation.fractions, self._keys, *self._paging),
-            *(s.num_heads, s.head_size, s.block_size, self._epsilon),
-        )
-        yield self.history.remember(work, width, past)
-        scores, limits = work.scratch("block scores", 4 * width * capacity), (capacity, s.block_size, s.budget)
-        num_parts = (_GPU_PARTS if work.target.is_gpu else _CPU_PARTS)[width > MAX_WINDOW]
-        yield work.independent(
-            Kernel.of("indexer.score", key_type=self._key_type, num_heads=s.num_heads),
+    def launches(self, work: Workspace, width: int, heads: Place, stride: int) -> Iterator[Launch]:
+        """From `heads` on, rows of `stride` hold the queries, once placed, and then the raw key."""
+        s, pages = self.sizes, self._pages
+        capacity = rounded_up(min(pages.max_context, self.window) // s.block_size, SQUARE) + LANES
+        scoring = work.scratch("block scores", 4 * width * capacity), capacity, s.budget, self.window
+        num_teams, num_groups = _GPU_SCORERS if work.target.is_gpu else _CPU_SCORERS
+        num_parts = max(min(num_groups // width, _MAX_PARTS, capacity // (num_teams * LANES)), 1)
+        sizes = {"num_heads": s.num_heads, "head_size": s.padded_size, "block_size": s.block_size}
+        sizes["at_once"] = math.gcd(s.padded_size, LANES * work.target.max_tiles if work.target.is_gpu else 4)
+        keys = pages.table, pages.pages_per_slot, self._keys.near
+        arguments = work.rows, heads, stride, self.history.rings, *keys, num_parts, *scoring
+        yield Launch(
+            Kernel.of("indexer.score", key_type=self.key_type, **sizes),
             width * num_parts,
-            *(work.rows, queries, self._keys, scores, stride, s.padded_size, *limits, num_parts, *self._paging),
+            num_teams,
+            arguments,
         )
-        yield work.grouped(Kernel.of("indexer.select"), width, work.rows, scores, self.chosen(work, width), *limits)
+        yield work.grouped(
+            Kernel.of("indexer.select"), width, work.rows, *scoring, self.chosen(work, width), s.block_size
+        )
+
+    def remember(self, work: Workspace, width: int, heads: Place, stride: int) -> Launch:
+        """Just the part of `launches` that later passes need."""
+        raw_keys = heads.at(4 * self.sizes.num_heads * self.sizes.padded_size)
+        return self.history.remember(work, width, self.history.past(work, raw_keys, stride))
 
     def block_keys(self, device: Device, page: int, start: int, stop: int) -> bytes:
         """The keys of the blocks that end in positions [start, stop), which are the first of `page`."""
-        keys = np.empty((self._page_blocks, self.sizes.padded_size), f"<u{KV_BYTES[self._key_type]}")
-        device.read(self._keys.at(page * keys.nbytes), keys)
+        keys = np.empty((self._page_blocks, self.sizes.padded_size), f"<u{CELL_BYTES[self.key_type]}")
+        device.read(self._keys.at(page), keys)
         num_blocks = stop // self.sizes.block_size - start // self.sizes.block_size
         return deinterleaved(keys, device.target)[:num_blocks].tobytes()

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from strata.device.device import Device
-from strata.device.plan import Buffer
-from strata.kernels.sizes import PAGE
+from strata.device.plan import Buffer, Place
+from strata.kernels.cell_sizes import NO_WINDOW
+from strata.kernels.sizes import LANES, PAGE
 
-KV_BYTES = {"f32": 4, "fp16": 2}
+# A CPU reads whole vectors, which may begin at a page's last word.
+_SLACK_BYTES = 4 * LANES
 
 
 def count_pages(num_slots: int, max_context: int, num_checkpoints: int, cache_tokens: int, page_size: int) -> int:
@@ -16,28 +18,57 @@ def count_pages(num_slots: int, max_context: int, num_checkpoints: int, cache_to
     return num_slots * -(-max_context // page_size) + -(-cache_tokens // page_size) + num_checkpoints
 
 
+class Pool:
+    """`page_bytes` of every page. The first `num_near` pages lie on the device, and any others in host memory."""
+
+    def __init__(self, page_bytes: int, num_pages: int, num_near: int) -> None:
+        self.page_bytes, self.num_near = page_bytes, num_near
+        self.near = Buffer(num_near * page_bytes + _SLACK_BYTES)
+        far_bytes = (num_pages - num_near) * page_bytes
+        self.far = Buffer(far_bytes + _SLACK_BYTES, in_host=True) if far_bytes else None
+
+    def at(self, page: int) -> Place:
+        if self.far and page >= self.num_near:
+            return self.far.at((page - self.num_near) * self.page_bytes)
+        return self.near.at(page * self.page_bytes)
+
+
 class Pages:
-    """How K/V is stored, and the table from a slot's positions to pages that all of a stage's layers share."""
+    """How K/V is stored, and the table from a slot's positions to pages that all of a stage's layers share.
+
+    The device holds `resident` positions, or all if that is 0. A row attends to the last `window` positions, itself
+    included, or to all if that is 0.
+    """
 
     def __init__(
-        self, kv_type: str, num_slots: int, max_context: int, num_checkpoints: int = 0, cache_tokens: int = 0
+        self,
+        kv_type: str,
+        num_slots: int,
+        max_context: int,
+        num_checkpoints: int = 0,
+        cache_tokens: int = 0,
+        *,
+        resident: int = 0,
+        window: int = 0,
     ) -> None:
         self.kv_type, self.num_slots, self.max_context = kv_type, num_slots, max_context
         self.num_checkpoints, self.cache_tokens = num_checkpoints, cache_tokens
+        self.window = min(window or NO_WINDOW, NO_WINDOW)
         self.pages_per_slot = -(-max_context // PAGE)
         self.num_pages = count_pages(num_slots, max_context, num_checkpoints, cache_tokens, PAGE)
+        self._num_resident = min(-(-resident // PAGE) or self.num_pages, self.num_pages)
         self._entries = np.zeros(num_slots * self.pages_per_slot, np.int32)
         self.table = Buffer(self._entries.nbytes)
-        self._pools: list[Buffer] = []
+        self.pools: list[Pool] = []
 
     @property
     def buffers(self) -> list[Buffer]:
-        return [self.table, *self._pools]
+        return [self.table, *(buffer for pool in self.pools for buffer in (pool.near, pool.far) if buffer)]
 
-    def pool(self, page_bytes: int) -> Buffer:
+    def pool(self, page_bytes: int, *, always_resident: bool = False) -> Pool:
         """Room for `page_bytes` more in every page."""
-        self._pools.append(Buffer(self.num_pages * page_bytes))
-        return self._pools[-1]
+        self.pools.append(Pool(page_bytes, self.num_pages, self.num_pages if always_resident else self._num_resident))
+        return self.pools[-1]
 
     def map(self, device: Device, entries: Sequence[tuple[int, int, int]]) -> None:
         """Set entries of the table, each given as (slot, page index in the slot, page)."""
@@ -48,6 +79,5 @@ class Pages:
             device.write(self.table.at(4 * start), self._entries[start:stop])
 
     def copy(self, device: Device, source: int, destination: int) -> None:
-        for pool in self._pools:
-            page_bytes = pool.num_bytes // self.num_pages
-            device.copy(pool.at(destination * page_bytes), pool.at(source * page_bytes), page_bytes)
+        for pool in self.pools:
+            device.copy(pool.at(destination), pool.at(source), pool.page_bytes)

@@ -52,7 +52,7 @@ class StageOptions:
 
     def pages(self, target: Target) -> Pages:
         limits = self.num_slots, self.max_context, self.num_checkpoints, self.usable_cache_tokens
-        return Pages(self.kv_type, *limits)
+        return Pages(self.kv_type, *limits, resident=self.kv_resident if target.is_gpu else 0)
 
     def flags(self) -> list[str]:
         """What gives a worker these options."""
@@ -61,6 +61,7 @@ class StageOptions:
             "batch": self.num_slots,
             "prefill": self.prefill,
             "kv": self.kv_type,
+            "kv-resident": self.kv_resident,
             "vram-reserve-mib": self.reserve_mib,
             "prompt-cache": self.num_checkpoints,
             "prompt-cache-tokens": self.cache_tokens,

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from strata.device.plan import Buffer, Kernel, Launch
+from strata.kernels.cell_sizes import NO_WINDOW
 from strata.kernels.sizes import JOB_COUNT, JOB_SIZE, JOB_WORDS, LANES, MAX_TEAMS
 from tests.forms import FORMS, loaded, opened, places
 
@@ -47,15 +48,17 @@ def test_routing_takes_the_best_experts_and_sorting_makes_jobs_of_them(form):
 
 @pytest.mark.parametrize("form", FORMS)
 def test_selection_lists_the_best_blocks_in_order_with_ties_to_the_lower(form):
-    capacity, block_size, budget = 65552, 4, 512
-    counts = [0, 37, budget, budget + 1, 700, 701, 702, 65536]
+    capacity, block_size, budget = 65536 + LANES, 4, 512
+    counts = [budget + 1, 767, 768, 4097, 700, 701, 702, 65536]
     rng = np.random.default_rng(0)
     scores = np.maximum(rng.standard_normal((len(counts), capacity), np.float32), 0)
     scores[5] = (np.float32(3).view(np.int32) + rng.integers(4, size=capacity, dtype=np.int32)).view(np.float32)
     scores[6] = 0
     rows = header(np.vstack([places(0, count * block_size + 1, 1) for count in counts]))
     chosen = Buffer(4 * len(counts) * (budget + 2))
-    arguments = rows, Buffer.holding(scores), chosen, capacity, block_size, budget
+    turned = scores[:, :-LANES].reshape(len(counts), -1, LANES, LANES).swapaxes(2, 3).reshape(len(counts), -1)
+    stored = Buffer.holding(np.pad(turned, ((0, 0), (0, LANES))))
+    arguments = rows, stored, capacity, budget, NO_WINDOW, chosen, block_size
     with opened(form) as device:
         num_teams = MAX_TEAMS if device.target.is_gpu else 1
         loaded(device, {1: [Launch(Kernel.of("indexer.select"), len(counts), num_teams, arguments)]})[1]()

@@ -3,6 +3,7 @@
 import argparse
 
 from strata.cli.flags.values import MAX_CONTEXT, whole
+from strata.kernels.cell_sizes import CELL_BYTES
 
 _DEFAULT_PREFILL = 512
 _MAX_PREFILL = 16384
@@ -21,7 +22,14 @@ def add_stage(parser: argparse.ArgumentParser) -> None:
     )
     add("--max-context", type=whole(1, MAX_CONTEXT), default=4096, metavar="N", help="prompt plus answer (4096)")
     add("--prefill", type=_prefill, default=_DEFAULT_PREFILL, metavar="N", help="tokens in a prompt chunk (512)")
-    add("--kv", dest="kv_type", choices=("f32", "fp16"), default="fp16", help="how keys and values are stored (fp16)")
+    add("--kv", dest="kv_type", choices=CELL_BYTES, default="fp16", help="how keys and values are stored (fp16)")
+    add(
+        "--kv-resident",
+        type=whole(0),
+        default=0,
+        metavar="N",
+        help="positions of K/V that a GPU holds, with the rest in host memory (0: all)",
+    )
     add(
         "--vram-reserve-mib",
         dest="reserve_mib",

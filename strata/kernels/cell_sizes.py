@@ -1,0 +1,59 @@
+"""Sizes that attention's kernels and plans must agree on. Like `sizes`, this is safe to import without a compiler."""
+
+from dataclasses import dataclass
+
+from strata.kernels.sizes import LANES
+
+# The order of sums. Attended positions are cut into runs, and consecutive runs are shared equally among at most STRANDS
+# strands. A strand merges its runs in order, and the strands are then merged in order.
+RUN = 2 * LANES
+STRANDS = 128
+# A record of partial attention: its peak, its sum of weights, a word for waste, and from RECORD_HEAD on its values.
+RECORD_PEAK, RECORD_WEIGHT, RECORD_WASTE, RECORD_HEAD = 0, 1, 2, 16
+
+CELL_BYTES = {"f32": 4, "fp16": 2, "int8": 1}
+# An int8 key has a scale for every so many of its values.
+SCALED_VALUES = 64
+
+# Blocks' scores are stored in squares, turned so that each lane reads 16 consecutive blocks.
+SQUARE = LANES * LANES
+
+# The window of a layer that has none.
+NO_WINDOW = 2**30
+
+
+def padded(size: int) -> int:
+    return -(-size // LANES) * LANES
+
+
+@dataclass(frozen=True)
+class Tile:
+    """16 positions of one K/V head, whose size is a multiple of 16.
+
+    First come the values, position by position; then the keys, interleaved so that a lane scores one position; then,
+    for int8, rows of 16 float scales: those of the keys, and last the one of the values.
+    """
+
+    kv_type: str
+    head_size: int
+
+    @property
+    def keys_start(self) -> int:
+        return LANES * self.head_size * CELL_BYTES[self.kv_type]
+
+    @property
+    def scales_start(self) -> int:
+        return 2 * self.keys_start
+
+    @property
+    def num_scales(self) -> int:
+        return -(-self.head_size // SCALED_VALUES) + 1 if self.kv_type == "int8" else 0
+
+    @property
+    def num_bytes(self) -> int:
+        return self.scales_start + 4 * LANES * self.num_scales
+
+    @property
+    def key_word_bytes(self) -> int:
+        """The size of what is interleaved. Bytes go four at a time."""
+        return 2 if self.kv_type == "fp16" else 4

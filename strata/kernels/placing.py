@@ -1,0 +1,177 @@
+"""Attention's first launch: norm and rotate a pass's heads, and store what later rows will attend to.
+
+A row of `qkv` begins [queries ; keys ; values], with heads padded by zeros to a multiple of 16. An indexer's queries
+and raw key follow from `index_start`. A block's key lies in the page of its last position, in tiles of 16 blocks,
+interleaved. It is written by the row that completes the block, and again if that row is dropped and another comes.
+"""
+
+import math
+from typing import Any
+
+from numba_dpex import device_func, kernel
+
+from strata.kernels.cell_sizes import Tile, padded
+from strata.kernels.cells import FLOAT_VIEWS, cell_at, cell_writers
+from strata.kernels.elementary import inverse_root, rotated
+from strata.kernels.lanes import (
+    Bytes,
+    Float,
+    Int,
+    Reals,
+    Registers,
+    Words,
+    float_registers,
+    fma,
+    interleaved_index,
+    lane,
+    load,
+    row_at,
+    span,
+    spread,
+    store,
+    sum_across,
+    unit,
+    where,
+)
+from strata.kernels.sizes import LANES, MAX_UNCERTAIN_ROWS, PAGE, ROW_COUNT, ROW_POSITION, ROW_SLOT, ROW_WORDS
+
+# RoPE's turns and fractions, and the norms' epsilon.
+_Turning = tuple[Words, Reals, Float]
+
+
+def _turner(true_size: int, rope_size: int, normed: bool) -> Any:
+    """A device function that takes a head's registers through an RMS norm, if `normed`, and through RoPE."""
+    vectors, turned_vectors, share = padded(true_size) // LANES, padded(rope_size) // LANES, 1 / true_size
+
+    @device_func
+    def turn(x: Registers, gain: Reals, turning: _Turning, position: Int) -> None:
+        turns, fractions, epsilon = turning
+        if normed:
+            squares = spread(0.0)
+            for v in range(vectors):
+                squares = fma(x[v], x[v], squares)
+            scale = inverse_root(fma(sum_across(squares), share, epsilon))
+            for v in range(vectors):
+                x[v] = x[v] * scale * load(gain, v * LANES)
+        for v in range(turned_vectors):
+            x[v] = rotated(x[v], turns + v * LANES, fractions + v * LANES, position)
+
+    return turn
+
+
+def _index_placer(key_type: str, true_size: int, rope_size: int, block_size: int) -> Any:
+    """A device function for one of an indexer's queries, or for its key, which is head `num_heads`.
+
+    `indexer` is (its part of `qkv`, the queries' and keys' gains, rings of raw keys, blocks' keys, num_heads).
+    """
+    size, turn, as_cells = padded(true_size), _turner(true_size, rope_size, True), FLOAT_VIEWS[key_type]
+    vectors, page_blocks = size // LANES, padded(-(-PAGE // block_size))
+    ring_rows, share, loop = block_size - 1 + MAX_UNCERTAIN_ROWS, 1 / block_size, range if block_size <= 8 else span
+
+    @device_func
+    def raw_key(rows: Words, raw_keys: Reals, stride: Int, rings: Reals, row: Int, back: Int) -> Reals:
+        slot, position = rows[row * ROW_WORDS + ROW_SLOT], rows[row * ROW_WORDS + ROW_POSITION]
+        earlier = where(row >= back, row - back, row)
+        is_in_pass = (row >= back) & (rows[earlier * ROW_WORDS + ROW_SLOT] == slot)
+        kept = row_at(rings, slot * ring_rows + (position - back) % ring_rows, size)
+        return row_at(raw_keys, earlier, stride) if is_in_pass else kept
+
+    @device_func
+    def place_index(
+        rows: Words, indexer: Any, stride: Int, pages: Words, turning: _Turning, row: Int, head: Int
+    ) -> None:
+        heads, gains, rings, keys, num_heads = indexer
+        position, x = rows[row * ROW_WORDS + ROW_POSITION], float_registers(vectors)
+        if head < num_heads:
+            query = row_at(heads, row, stride) + head * size
+            for v in range(vectors):
+                x[v] = load(query, v * LANES)
+            turn(x, gains, turning, position)
+            for v in range(vectors):
+                store(query, v * LANES, x[v])
+        elif (position + 1) % block_size == 0:
+            index = position // block_size - (position & -PAGE) // block_size
+            tile = row_at(as_cells(keys), pages[position // PAGE] * page_blocks + (index & -LANES), size)
+            for v in range(vectors):
+                x[v] = 0.0
+            for offset in loop(block_size):
+                raw = raw_key(rows, heads + num_heads * size, stride, rings, row, block_size - 1 - offset)
+                for v in range(vectors):
+                    x[v] += load(raw, v * LANES)
+            for v in range(vectors):
+                x[v] *= share
+            turn(x, gains + size, turning, position + 1 - block_size)
+            for v in range(vectors):
+                tile[interleaved_index(tile, index % LANES, v * LANES + lane())] = x[v]
+
+    return place_index
+
+
+@device_func
+def _no_indexer(rows: Words, indexer: Any, stride: Int, pages: Words, turning: _Turning, row: Int, head: Int) -> None:
+    pass
+
+
+def place(
+    kv_type: str, head_size: int, rope_size: int, normed: bool, key_type: str, index_size: int, block_size: int
+) -> Any:
+    """Queries stay in `qkv`, scaled for a softmax in base 2. One team takes one head of one row.
+
+    `gains` is (2, padded head size): the queries', then the keys'. A `block_size` of 0 means no indexer.
+    """
+    size, query_scale = padded(head_size), math.log2(math.e) / math.sqrt(head_size)
+    vectors, turn = size // LANES, _turner(head_size, rope_size, normed)
+    write_key, write_value = cell_writers(Tile(kv_type, size))
+    place_index = _index_placer(key_type, index_size, rope_size, block_size) if block_size else _no_indexer
+    num_index_keys = int(block_size > 0)
+
+    @kernel
+    def place(
+        rows: Words,
+        qkv: Reals,
+        stride: Int,
+        num_heads: Int,
+        num_kv_heads: Int,
+        page_table: Words,
+        pages_per_slot: Int,
+        near: Bytes,
+        far: Bytes,
+        num_near: Int,
+        turns: Words,
+        fractions: Reals,
+        epsilon: Float,
+        gains: Reals,
+        index_start: Int,
+        index_gains: Reals,
+        rings: Reals,
+        block_keys: Bytes,
+        num_index_heads: Int,
+    ) -> None:
+        num_own = num_heads + 2 * num_kv_heads
+        row, head = (
+            unit() // (num_own + num_index_heads + num_index_keys),
+            unit() % (num_own + num_index_heads + num_index_keys),
+        )
+        if row >= rows[ROW_COUNT]:
+            return
+        position, turning = rows[row * ROW_WORDS + ROW_POSITION], (turns, fractions, epsilon)
+        pages = page_table + rows[row * ROW_WORDS + ROW_SLOT] * pages_per_slot
+        if head >= num_own:
+            indexer = qkv + index_start, index_gains, rings, block_keys, num_index_heads
+            place_index(rows, indexer, stride, pages, turning, row, head - num_own)
+            return
+        mine, x = row_at(qkv, row, stride) + head * size, float_registers(vectors)
+        for v in range(vectors):
+            x[v] = load(mine, v * LANES)
+        cell = cell_at((pages, num_kv_heads, (head - num_heads) % num_kv_heads), position)
+        if head >= num_heads + num_kv_heads:
+            write_value((near, far, num_near), cell, x)
+            return
+        turn(x, gains + where(head < num_heads, 0, size), turning, position)
+        if head >= num_heads:
+            write_key((near, far, num_near), cell, x)
+        else:
+            for v in range(vectors):
+                store(mine, v * LANES, x[v] * query_scale)
+
+    return place

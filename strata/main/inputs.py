@@ -9,6 +9,8 @@ from strata.link.batch import Batch
 from strata.main.head import embed
 from strata.main.scheduling.step import Piece
 from strata.model.architectures import Model
+from strata.model.ple import NgramTable
+from strata.model.tensor_types import decode_picked_rows
 
 
 def check_tokens(model: Model, tokens: Sequence[int], max_context: int, answer_room: int) -> None:
@@ -39,13 +41,20 @@ def batch_of(model: Model, pieces: Sequence[Piece], forget: tuple[int, ...]) -> 
     if not tokens:
         empty = np.empty((0, table.width), np.float32) if table else None
         return Batch(spans, np.empty((0, model.geometry.width), np.float32), empty, forget)
-    table_rows = None
-    if table:
-        parts = []
-        for piece in pieces:
-            if piece.tokens:
-                known = piece.span.position - len(piece.lead)
-                text = [*piece.history[max(known - len(table.multipliers), 0) : known], *piece.lead, *piece.tokens]
-                parts.append(table.rows(text, len(text) - len(piece.tokens), len(text)))
-        table_rows = parts[0] if len(parts) == 1 else np.concatenate(parts)
-    return Batch(spans, embed(model, tokens), table_rows, forget)
+    return Batch(spans, embed(model, tokens), _table_rows(table, pieces) if table else None, forget)
+
+
+def _table_rows(table: NgramTable, pieces: Sequence[Piece]) -> np.ndarray:
+    """All pieces are hashed as one text, each after the tokens that it reaches back to, so slots share the overhead."""
+    reach = len(table.multipliers) - 1
+    text: list[int] = []
+    wanted: list[int] = []
+    for piece in pieces:
+        if piece.tokens:
+            known = piece.span.position - len(piece.lead)
+            text += [table.boundary] * max(reach - known, 0)
+            text += [*piece.history[max(known - reach, 0) : known], *piece.lead]
+            wanted += range(len(text) - reach, len(text) - reach + len(piece.tokens))
+            text += piece.tokens
+    ids = table.row_ids(text, reach, len(text))[wanted]
+    return decode_picked_rows(table.tensor, ids.ravel()).reshape(-1, table.width)

@@ -25,7 +25,8 @@ from strata.worker.stage import StageOptions
 from tests.gguf_bytes import fixture_path
 from tests.paper_model import ScriptedDrafter
 
-MODEL = "synth:flash-tiny,mtp=1"
+# The indexer leaves positions out once there are more than its budget of 32.
+MODEL = "synth:flash-tiny,mtp=1,top_k=32"
 MAX_CONTEXT = 320
 INDEXER_BLOCK = 4
 NUM_SEEDS = int(os.environ.get("STRATA_TEST_SEEDS", 9))

@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
 from statistics import median
 
+from strata.cli.bench_decoding import bench_decoding
 from strata.cli.options import open_model, placement
 from strata.device.choice import open_device
 from strata.errors import StrataError
@@ -15,6 +16,8 @@ from strata.model.layout import MATRIX_TYPES
 
 
 def bench(arguments: Namespace) -> None:
+    if arguments.decoding:
+        return bench_decoding(arguments)
     (_bench_kernels if arguments.kernels else _bench_model)(arguments)
 
 

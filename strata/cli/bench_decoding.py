@@ -28,7 +28,13 @@ def bench_decoding(arguments: Namespace) -> None:
         rounds = decoding_speed.measure(engine, cases, *sizes, arguments.repeats)
     if arguments.json:
         print(json.dumps({name: [asdict(decoded) for decoded in results] for name, results in rounds.items()}))
-        return
+    else:
+        _print_table(arguments, cases, rounds)
+    if changed := [name for name, results in rounds.items() if not all(each.has_plain_tokens for each in results)]:
+        raise StrataError(f"These cases changed the answer, which is a fault in Strata: {'; '.join(changed)}.")
+
+
+def _print_table(arguments: Namespace, cases: list[Case], rounds: dict[str, list[Decoded]]) -> None:
     print(f"{arguments.decode_tokens} tokens: medians of {arguments.repeats} interleaved rounds.", end=" ")
     print("Speed and cost are against plain decoding; a pipelined line is against the one above it.")
     titles = "speed", "ms/pass", "cost", "draft ms", "head ms", "tokens", "accepted", "bets won"

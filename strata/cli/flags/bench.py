@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from strata.cli.flags.bench_decoding import add_bench_decoding
 from strata.cli.flags.engine import add_engine
 from strata.cli.flags.values import MODEL_HELP, list_of, whole
 
@@ -26,4 +27,5 @@ def add_bench(parser: argparse.ArgumentParser) -> None:
     add("--types", type=list_of(str.upper), metavar="TYPE,...", help="(all)")
     add("--shapes", type=list_of(_shape), default=((248320, 2560),), metavar="ROWSxLENGTH,...", help="(248320x2560)")
     add("--columns", type=list_of(whole(1, 4096)), default=(1, 2, 4, 8), metavar="N,...", help="(1,2,4,8)")
+    add_bench_decoding(parser)
     add_engine(parser)

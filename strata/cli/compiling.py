@@ -10,6 +10,7 @@ from strata.device.choice import target_of
 from strata.device.plan import Kernel, kernels_of
 from strata.device.target import TARGETS, Target
 from strata.main.drafting import DraftOptions, head_kernels
+from strata.measure.attention_speed import attention_kernels
 from strata.measure.kernel_speed import timed_kernels
 from strata.model.architectures import Model
 from strata.model.layout import MATRIX_TYPES
@@ -23,7 +24,7 @@ log = logging.getLogger(__name__)
 def compile_ahead(arguments: Namespace) -> None:
     target = TARGETS[arguments.target] if arguments.target else target_of(arguments.device)
     if arguments.kernels:
-        kernels = timed_kernels(target, arguments.types or MATRIX_TYPES)
+        kernels = [*timed_kernels(target, arguments.types or MATRIX_TYPES), *attention_kernels(target)]
     else:
         options = from_flags(StageOptions, arguments), from_flags(DraftOptions, arguments)
         kernels = model_kernels(open_model(arguments.model), target, *options)

@@ -25,7 +25,13 @@ class Plans:
 
     def replay(self, num_rows: int) -> None:
         """Queue the narrowest plan that holds `num_rows`."""
-        self._plan(min(width for width in self._launches if width >= num_rows))()
+        self._plan(self._width(num_rows))()
+
+    def launches(self, num_rows: int) -> Sequence[Launch]:
+        return self._launches[self._width(num_rows)]
+
+    def _width(self, num_rows: int) -> int:
+        return min(width for width in self._launches if width >= num_rows)
 
     def _plan(self, width: int) -> Callable[[], None]:
         if width not in self._prepared:

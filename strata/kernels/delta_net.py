@@ -22,6 +22,7 @@ from strata.kernels.lanes import (
     Registers,
     Shared,
     Words,
+    await_earlier,
     float_registers,
     fma,
     group,
@@ -236,6 +237,8 @@ def advance(head_size: int, num_taps: int, gate: str, max_teams: int) -> Any:
         for n in each_tile(num_cells):
             s[n] = where(absorbed > 0, load(stored, n * LANES), 0.0)
 
+        # No other launch of a pass touches the state.
+        await_earlier()
         x, recalled, outputs = shared(input_room), shared(recalled_room), shared(out_room)
         for start in span(absorbed, end, _BATCH):
             count = minimum(end - start, _BATCH)

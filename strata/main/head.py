@@ -89,14 +89,14 @@ class Head:
 
     def __init__(self, model: Model, device: Device, reserve_mib: int = 0, num_slots: int = 1) -> None:
         self.device, self.layout = device, HeadLayout(model, device.target, num_slots)
-        self._plans = Plans(device, self.layout.launches, reserve_mib)
-        self.max_rows = self._plans.max_rows
+        self.plans = Plans(device, self.layout.launches, reserve_mib)
+        self.max_rows = self.plans.max_rows
 
     def score(self, rows: np.ndarray) -> Scores:
         """One pass over the last layer's `rows`, of any slots. It makes the scores of the pass before invalid."""
         assert 0 < len(rows) <= self.max_rows
         self.layout.work.upload(self.device, rows)
-        self._plans.replay(len(rows))
+        self.plans.replay(len(rows))
         return Scores(self.device, self.layout, len(rows))
 
     def logits(self, rows: np.ndarray) -> Iterator[np.ndarray]:

@@ -3,7 +3,6 @@
 Several layers take turns, so that a cache holds no more of one layer's K/V than it would in the whole model.
 """
 
-import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -16,6 +15,7 @@ from strata.device.device import Device
 from strata.device.plan import Kernel, Launch, buffers_of, kernels_of
 from strata.device.target import Target
 from strata.link.batch import Span
+from strata.measure.kernel_speed import seconds
 from strata.measure.random_weights import random_tensor
 from strata.model.attention import Attention
 from strata.model.blocks import NormedProjection
@@ -33,7 +33,7 @@ from strata.worker.states import SlotStates
 _GEOMETRY = Geometry("qwen4exp", 1, 32, 24, 2, 256, 64, 1e7, 1e-6, 0, 262144)
 _INDEXER = IndexerSizes(num_heads=4, head_size=128, block_size=4, budget=512)
 _OWN_MODULES = "placing", "indexer", "attention", "history"
-_CHUNK, _MIN_TIMED_S = 512, 0.01
+_CHUNK = 512
 CONTEXTS = 1024, 16384, 65536
 
 
@@ -65,6 +65,7 @@ class AttentionTiming:
     context: int
     time_us: float
     kernels_us: dict[str, float]
+    rounds_us: list[float]
 
 
 class _Layers:
@@ -121,10 +122,10 @@ def time_attention(
         layers.upload(
             device, [Span(slot, first_timed, case.num_rows, case.num_rows, 0) for slot in range(case.num_slots)]
         )
-        time_us, length = _time_us(device, layers.timed, repeats) / count, context
+        rounds_us, length = _times_us(device, layers.timed, repeats, count), context
         alike = {kernel.name: [x for x in layers.timed if x.kernel == kernel] for kernel in kernels_of(layers.timed)}
-        kernels_us = {name: _time_us(device, plan, repeats) / count for name, plan in alike.items()}
-        yield AttentionTiming(case.name, context, time_us, kernels_us)
+        kernels_us = {name: median(_times_us(device, plan, repeats, count)) for name, plan in alike.items()}
+        yield AttentionTiming(case.name, context, median(rounds_us), kernels_us, rounds_us)
 
 
 def _unread(num_rows: int, row_length: int) -> PaddedRows:
@@ -135,16 +136,5 @@ def _own(plans: Iterable[Iterable[Launch]]) -> list[Launch]:
     return [launch for launch in chain(*plans) if launch.kernel.name.partition(".")[0] in _OWN_MODULES]
 
 
-def _time_us(device: Device, launches: Sequence[Launch], repeats: int) -> float:
-    replay = device.prepare(launches)
-
-    def once(count: int) -> float:
-        start = time.perf_counter()
-        for _ in range(count):
-            replay()
-        device.wait()
-        return (time.perf_counter() - start) / count
-
-    once(1)
-    count = int(_MIN_TIMED_S / once(1)) + 1
-    return 1e6 * median(once(count) for _ in range(repeats))
+def _times_us(device: Device, launches: Sequence[Launch], repeats: int, num_layers: int) -> list[float]:
+    return [1e6 * taken / num_layers for taken in seconds(device, device.prepare(launches), repeats)]

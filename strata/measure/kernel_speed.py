@@ -49,6 +49,7 @@ class Timing:
     time_us: float
     gb_s: float
     error: float
+    rounds_gb_s: list[float]
 
 
 def check_case(weight_type: str, shape: tuple[int, int]) -> None:
@@ -78,8 +79,8 @@ def measure_bandwidth(device: Device) -> Bandwidth:
     device.check_room([source, destination], 0)
     device.load([source, destination])
     read = device.prepare([Launch(_READ, num_groups, num_teams, (source, destination, words_per_team))])
-    read_s = _seconds(device, read, 9)
-    copy_s = _seconds(device, lambda: device.copy(destination, source), 9)
+    read_s = median(seconds(device, read, 9))
+    copy_s = median(seconds(device, lambda: device.copy(destination, source), 9))
     return Bandwidth(source.num_bytes / read_s / 1e9, 2 * source.num_bytes / copy_s / 1e9)
 
 
@@ -104,10 +105,11 @@ def time_matrix(
     for width, pairs in plans.items():
         work.upload(device, x[:width])
         device.prepare([pairs[0][0]])()
-        time_s = _seconds(device, device.prepare([product for _, product in pairs]), repeats) / len(pairs)
+        rounds = seconds(device, device.prepare([product for _, product in pairs]), repeats)
+        time_s, speeds = median(rounds) / len(pairs), [tensor.num_bytes * len(pairs) / taken / 1e9 for taken in rounds]
         found = device.read(products, np.empty((width, blocks[0].projection.num_outputs), np.float32))
         error = np.linalg.norm(found[:, first_checked : shape[0]] - expected[:width]) / np.linalg.norm(expected[:width])
-        yield Timing(weight_type, shape, width, time_s * 1e6, tensor.num_bytes / time_s / 1e9, float(error))
+        yield Timing(weight_type, shape, width, time_s * 1e6, median(speeds), float(error), speeds)
 
 
 def _block(target: Target, tensor: Tensor) -> NormedProjection:
@@ -115,8 +117,8 @@ def _block(target: Target, tensor: Tensor) -> NormedProjection:
     return NormedProjection(gain, 0.0, Projection(target, [PaddedRows.whole(tensor)]))
 
 
-def _seconds(device: Device, queue_work: Callable[[], None], repeats: int) -> float:
-    """The median time of `queue_work`, queued often enough in a row for each measurement to be long."""
+def seconds(device: Device, queue_work: Callable[[], None], repeats: int) -> list[float]:
+    """Times of `queue_work`, queued often enough in a row for each measurement to be long."""
 
     def once(count: int) -> float:
         start = time.perf_counter()
@@ -127,4 +129,4 @@ def _seconds(device: Device, queue_work: Callable[[], None], repeats: int) -> fl
 
     once(1)
     count = int(_MIN_TIMED_S / once(1)) + 1
-    return median(once(count) for _ in range(repeats))
+    return [once(count) for _ in range(repeats)]

@@ -125,7 +125,7 @@ class DeviceStage:
                     raise excess.refusal(Footprints(model, device.target, options, begin, end))
                 excess.move_experts_to_host()
             # The reserve was counted above, and free memory may have moved a little since.
-            self._plans = Plans(device, self._layout.launches, reserve_mib=0)
+            self.plans = Plans(device, self._layout.launches, reserve_mib=0)
             device.load(buffers)
             cleanup.pop_all()
         self.info = replace(info, memory_bytes=device_bytes(buffers))
@@ -138,7 +138,7 @@ class DeviceStage:
         return self._layout.states.slots.checkpoints
 
     def run(self, batch: Batch) -> np.ndarray:
-        return self._run(batch, self._plans.replay)
+        return self._run(batch, self.plans.replay)
 
     def run_timed(self, batch: Batch) -> tuple[np.ndarray, dict[str, float]]:
         """`run`, and the seconds spent in each kernel, by its name. Timing slows the passes somewhat."""
@@ -165,7 +165,7 @@ class DeviceStage:
         results, start = [np.empty((0, self.info.row_width), np.float32)], 0
         started_s = time.perf_counter()
         with self._layout.states.applied(self._device, batch.spans, batch.forget):
-            for spans in _passes(batch.spans, self._plans.max_rows):
+            for spans in _passes(batch.spans, self.plans.max_rows):
                 stop = start + sum(span.num_rows for span in spans)
                 results.append(self._pass(spans, batch.rows[start:stop], replay))
                 start = stop

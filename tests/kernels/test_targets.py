@@ -13,6 +13,7 @@ import pytest
 import strata.kernels
 from strata.device.cache import RELAY, compile_kernels, kernel_path
 from strata.device.plan import Kernel, kernels_of
+from strata.device.ptx import overlapping
 from strata.device.target import TARGETS
 from strata.main.head import HeadLayout
 from strata.measure.synth import synthetic_model
@@ -28,19 +29,24 @@ def kernels_for(target_name, spec, kv_type, widths):
 
 
 def every_kernel(target_name):
-    """Each kernel with each type, encoding and K/V type, and the wider tilings of a few."""
-    return list(
-        dict.fromkeys(
-            [
-                *kernels_for(target_name, "llama-tiny,type=mixed", "fp16", [1]),
-                *kernels_for(target_name, "llama-1b,layers=1", "fp16", [1, 4, 512]),
-                *kernels_for(target_name, "llama-tiny,type=F16,head_size=24", "f32", [1, 512]),
-                *kernels_for(target_name, "llama-tiny,head_size=24", "f32", [1]),
-                *kernels_for(target_name, "flash-next,layers=4", "fp16", [1]),
-                Kernel.of("bandwidth.read"),
-            ]
-        )
-    )
+    """Each kernel at Flash-Next's sizes, one bundle, and a product with each type."""
+    flash = kernels_for(target_name, "flash-next,layers=4", "fp16", [1])
+    whole = [*flash, *kernels_for(target_name, "llama-tiny,type=mixed", "int8", [1])]
+    others = [
+        *(part for kernel in whole for part in kernel.parts),
+        *(kernel for kernel in kernels_for(target_name, "llama-1b,layers=1", "fp16", [4, 512]) if is_quantized(kernel)),
+        Kernel.of("experts.sort"),
+        Kernel.of("experts.combine", num_used=8, has_shared=True),
+        Kernel.of("draft_entry.join"),
+        Kernel.of("bandwidth.read"),
+    ]
+    return list(dict.fromkeys([next(kernel for kernel in flash if len(kernel.parts) > 2), *others]))
+
+
+def nvidia_kernels():
+    """Each kernel once, since the decoders are the other GPU's too."""
+    tiles = [Kernel.of("tiles.product", weight_type="Q6_K"), Kernel.of("tiles.routed_product", weight_type="IQ2_S")]
+    return [*{(kernel.name, bool(kernel.bundled)): kernel for kernel in every_kernel("nvidia")}.values(), *tiles]
 
 
 def compiled(target_name, kernels):
@@ -49,7 +55,7 @@ def compiled(target_name, kernels):
 
 
 def is_quantized(kernel):
-    return dict(kernel.options).get("weight_type", "F32") not in FLOAT_TYPES
+    return any(dict(part.options).get("weight_type", "F32") not in FLOAT_TYPES for part in kernel.parts)
 
 
 def test_the_list_leaves_out_no_kernel_and_no_type():
@@ -58,7 +64,8 @@ def test_the_list_leaves_out_no_kernel_and_no_type():
         f"{path.stem}.{name}" for path in sources for name in re.findall(r"@kernel\s+def (\w+)", path.read_text())
     }
     kernels = every_kernel("intel-gpu")
-    assert {kernel.name for kernel in kernels} == written - {RELAY.name}
+    assert {kernel.name for kernel in nvidia_kernels()} == written - {RELAY.name}
+    assert {kernel.name for kernel in kernels} == {name for name in written if "tiles." not in name} - {RELAY.name}
     assert {dict(kernel.options).get("weight_type") for kernel in kernels} == {None, *MATRIX_TYPES}
 
 
@@ -97,12 +104,13 @@ def test_every_kernel_builds_for_an_arc_a770_without_doubles_and_with_dp4a(tmp_p
 
 
 def test_every_kernel_becomes_ptx_with_exact_rounding_and_no_spilled_arrays():
-    for kernel, path in compiled("nvidia", every_kernel("nvidia")).items():
+    for kernel, path in compiled("nvidia", nvidia_kernels()).items():
         ptx = path.read_text()
         assert f".entry {kernel.entry}(" in ptx, kernel
         # The driver may fuse a product and a sum unless they name their rounding.
         assert not re.search(r"\.f64|\.local|\.approx|\.ftz|\b(mul|add|sub)\.f32|\bcall", ptx), kernel
-        assert ("dp4a" in ptx) == is_quantized(kernel), kernel
+        assert ("mma.sync" if "tiles." in kernel.name else "dp4a") in ptx or not is_quantized(kernel), kernel
+        assert overlapping(ptx).count("griddepcontrol.wait") == len(kernel.parts), kernel
 
 
 @pytest.mark.parametrize(("target", "instruction"), [("cpu-vnni", b"vpdpbusd"), ("cpu-avx2", b"pmadd.ub.sw")])

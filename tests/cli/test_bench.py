@@ -1,0 +1,71 @@
+"""The benchmarks' own workings. No speed is asserted."""
+
+import json
+import socket
+import sys
+from argparse import Namespace
+from statistics import median
+
+import pytest
+
+from strata.cli import bench_report
+from strata.cli.options import open_model
+from strata.errors import StrataError
+from strata.measure import peer, suite
+from strata.measure.pass_speed import weight_bytes
+from tests.command_line import TINY, refusal, strata
+
+
+def program(path, text):
+    path.write_text(f"#!{sys.executable}\nimport socket, sys\n{text}\n")
+    path.chmod(0o755)
+    return path
+
+
+def test_a_token_of_flash_next_reads_its_dense_weights_and_ten_experts_a_layer():
+    model = open_model("synth:flash-next,mtp=1")
+    one, four = weight_bytes(model, 1), weight_bytes(model, 4)
+    assert one["experts"] == pytest.approx(0.84e9, rel=0.02) and one["hyper"] == pytest.approx(1.28e9, rel=0.01)
+    assert 4.3e9 < one["whole"] < 4.8e9 and 3.8 < four["experts"] / one["experts"] < 4
+    assert four["whole"] - four["experts"] == pytest.approx(one["whole"] - one["experts"])
+
+
+def test_a_report_has_each_figure_a_plot_and_the_measurement_that_failed(tmp_path, monkeypatch):
+    window = next(each for each in suite.cpu_suite() if "--passes" in each.arguments)
+    small = [suite.Measurement(model, window.arguments, window.figures) for model in ("no-such-model", "flash-tiny")]
+    monkeypatch.setattr(suite, "cpu_suite", lambda: small)
+    bench_report.bench_report(Namespace(report=tmp_path / "new", device="cpu", repeats=3, llama_bench=None))
+    page, (result,) = (
+        (tmp_path / "new/report.md").read_text(),
+        json.loads((tmp_path / "new/results.json").read_text()).values(),
+    )
+    (figure,) = window.figures(result)
+    assert [timing["num_rows"] for timing in result["passes"]] == [1, 4] and len(figure.values) == 3
+    assert f"| {figure.name} | {median(figure.values):.2f} x |" in page
+    assert "no-such-model" in page and "status 2" in page
+    assert figure.name in (tmp_path / "new/speed.svg").read_text()
+
+
+def test_another_build_is_compared_case_by_case(tmp_path):
+    other = program(tmp_path / "other", """print('{"plain": [{"tok_s": 1e9}], "its own": [{"tok_s": 2}]}')""")
+    done = strata("bench", TINY, "--against", other, "-p", 8, "-n", 8, "-r", 1, "--local-workers", 0)
+    lines = {line[:36].strip(): line.split()[-1] for line in done.stdout.splitlines()[1:]}
+    assert lines["plain"] == "0.00x" and lines["its own"] == lines["lookup, copying"] == "-"
+
+
+def test_rpc_servers_listen_for_the_block_and_are_then_stopped(tmp_path):
+    with pytest.raises(StrataError, match="GGML_RPC"), peer.rpc_servers(tmp_path / "llama-bench", 1):
+        pass
+    listen = "server = socket.create_server((sys.argv[2], int(sys.argv[4])))\nwhile True: server.accept()"
+    program(tmp_path / "rpc-server", listen)
+    with peer.rpc_servers(tmp_path / "llama-bench", 2) as addresses:
+        ports = [("127.0.0.1", int(address.partition(":")[2])) for address in addresses]
+        for port in set(ports):
+            socket.create_connection(port).close()
+    assert len(set(ports)) == 2
+    with pytest.raises(ConnectionRefusedError):
+        socket.create_connection(ports[0])
+
+
+def test_two_measurements_at_once_are_refused():
+    assert "--kernels and --link" in refusal("bench", "--link", "--kernels")

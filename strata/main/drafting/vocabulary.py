@@ -1,5 +1,6 @@
 """The tokens that the draft layer chooses among, so that a draft does not pay for the whole output matrix."""
 
+import copy
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
@@ -36,7 +37,8 @@ class DraftVocabulary:
         self._num_common = size if size <= NUM_COMMON + NUM_RECENT else NUM_COMMON
         common = build.projection(replace(output, shape=(self._num_common, output.shape[1])))
         if shared:
-            common.matrices[0].weights = shared.matrices[0].weights
+            leading = copy.copy(shared.matrices[0])
+            leading.num_rows, common.matrices = common.num_outputs, [leading]
         self._front = read(common)
         self._tokens = np.r_[: self._num_common, size - NUM_RECENT * (self._num_common < size) : size]
         self._ring = self._tokens[self._num_common :]

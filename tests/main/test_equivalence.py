@@ -204,7 +204,8 @@ def test_prompts_that_part_between_checkpoints(rig):
     rig.tune(DraftOptions(4, spec_min_p=0, mtp=True), every=50)
     shared = text(123, "shared")
     assert rig.check(request(shared + text(40, "b"), 6)).num_cached == 0
-    assert rig.check(request(shared + text(40, "c"), 6)).num_cached == 100
+    end = rig.check(request(shared + text(40, "c"), 6))
+    assert end.num_cached == 100 and end.drafted >= end.windows
 
 
 def test_the_last_position_and_then_a_short_request_in_the_same_slot(rig):

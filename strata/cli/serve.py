@@ -1,10 +1,8 @@
 """`strata serve`: listen, load the model, answer until a signal comes, and drain."""
 
-import gc
 import logging
 import os
 import signal
-import sys
 import threading
 from argparse import Namespace
 from contextlib import suppress
@@ -16,15 +14,12 @@ from strata.cli.options import from_flags, open_model
 from strata.errors import StrataError
 from strata.main.api.options import ServerOptions
 from strata.main.api.prompting import Prompter
-from strata.main.api.server import listen, serving
+from strata.main.api.server import listen, serving, shorten_pauses
 from strata.main.api.service import Service
 from strata.main.sampler import SamplingOptions
 from strata.model.architectures import Model
 
 log = logging.getLogger(__name__)
-
-# While one thread renders a prompt, the engine and the event loop wait this long each time they want the interpreter.
-_SWITCH_INTERVAL_S = 0.0005
 
 
 class _Terminated(BaseException):
@@ -43,9 +38,7 @@ def serve(arguments: Namespace) -> None:
         with serving(service, listener) as url:
             log.info("loading %s; %s/health answers 503 until then", service.name, url)
             with open_engine(arguments, model) as engine:
-                # All that is loaded stays, and a collection that walked it would stall every stream.
-                gc.freeze()
-                sys.setswitchinterval(_SWITCH_INTERVAL_S)
+                shorten_pauses()
                 with suppress(_Terminated, KeyboardInterrupt):
                     service.engine = engine
                     log.info("serving %s on %s", service.name, url)

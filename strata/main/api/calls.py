@@ -46,7 +46,14 @@ class CallReader:
             return (yield from self._read_json(emit))
         if (yield from cursor.take(OPEN_FUNCTION)) and (name := (yield from self._read_name())) in self._schemas:
             return (yield from self._read_xml(name, emit))
+        self._pass_stump(OPEN_FUNCTION)
         return False
+
+    def _pass_stump(self, tag: str) -> None:
+        """Pass what a limit has left of `tag` at the end of the text."""
+        cursor = self._cursor
+        if cursor.is_cut and tag.startswith(cursor.text[cursor.at :]):
+            cursor.at = len(cursor.text)
 
     def _read_name(self) -> Reader[str]:
         parts: list[str] = []
@@ -87,8 +94,7 @@ class CallReader:
         for closing in (CLOSE_FUNCTION, CLOSE_CALL):
             yield from cursor.skip()
             yield from cursor.take(closing)
-        if cursor.is_cut and CLOSE_CALL.startswith(cursor.text[cursor.at :]):
-            cursor.at = len(cursor.text)
+        self._pass_stump(CLOSE_CALL)
         emit(Arguments("}"))
         emit(CallEnd())
         return tag is not None or cursor.is_spent

@@ -74,7 +74,7 @@ class Prompter:
         return Prompt(tokens, "optional" if self._may_think and not ending.endswith(CLOSE_THOUGHT) else "never")
 
     def _variables(self, query: Query, dialect: Dialect) -> dict[str, Any]:
-        variables: dict[str, Any] = {"tools": template_tools(query, dialect)}
+        variables: dict[str, Any] = {"tools": template_tools(query, dialect) or None}
         if query.thinking is not None or query.effort is not None:
             variables["enable_thinking"] = query.effort != "none" if query.thinking is None else query.thinking
         if query.effort not in (None, "none") and (effort := dialect.nearest_effort(query.effort)):

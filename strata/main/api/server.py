@@ -1,7 +1,9 @@
 """Listens, in a thread of its own, so that the caller's can load the model and take signals."""
 
+import gc
 import ipaddress
 import socket
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,6 +20,15 @@ from strata.main.api.service import Service
 _CLOSING_S = 5
 # Longer than clients keep an idle connection, so that none sends on one that is just being closed.
 _IDLE_CONNECTION_S = 120
+# While one thread renders a prompt, the engine and the event loop wait this long each time they want the interpreter.
+_SWITCH_INTERVAL_S = 0.0005
+
+
+def shorten_pauses() -> None:
+    """Tune the whole process for serving, once its model is loaded."""
+    # All that is loaded stays, and a collection that walked it would stall every stream.
+    gc.freeze()
+    sys.setswitchinterval(_SWITCH_INTERVAL_S)
 
 
 def listen(options: ServerOptions) -> socket.socket:

@@ -25,6 +25,12 @@ class Fields(BaseModel):
         return {key: item for key, item in value.items() if item is not None} if isinstance(value, dict) else value
 
 
+def _number(value: Any) -> Any:
+    if isinstance(value, bool | str):
+        raise ValueError("Input should be a number")
+    return value
+
+
 def _token_limit(limit: int) -> int | None:
     if limit < 1 and limit != -1:
         raise ValueError("Input should be at least 1, or -1 for no limit")
@@ -42,8 +48,10 @@ def as_parts(value: Any) -> Any:
     return [{"text": part} if isinstance(part, str) else part for part in listed(value)]
 
 
-TokenLimit = Annotated[int | None, AfterValidator(_token_limit)]
-TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+Real = Annotated[float, BeforeValidator(_number)]
+Whole = Annotated[int, BeforeValidator(_number)]
+TokenLimit = Annotated[Whole | None, AfterValidator(_token_limit)]
+TopLogprobs = Annotated[Whole, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 Stops = Annotated[list[Annotated[str, Field(max_length=1024)]], Field(max_length=64), BeforeValidator(listed)]
 CallArguments = Annotated[Json, BeforeValidator(lambda given: read_arguments(given) if type(given) is str else given)]
 # A name has to fit inside `<function=NAME>`.
@@ -101,15 +109,15 @@ class Body(Fields):
 
     model: str | None = Field(None, max_length=1024)
     stream: bool = False
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repeat_penalty: float | None = Field(None, validation_alias=AliasChoices("repeat_penalty", "repetition_penalty"))
-    repeat_last_n: int | None = None
-    seed: int | None = None
+    temperature: Real | None = None
+    top_k: Whole | None = None
+    top_p: Real | None = None
+    min_p: Real | None = None
+    presence_penalty: Real | None = None
+    frequency_penalty: Real | None = None
+    repeat_penalty: Real | None = Field(None, validation_alias=AliasChoices("repeat_penalty", "repetition_penalty"))
+    repeat_last_n: Whole | None = None
+    seed: Whole | None = None
     logit_bias: dict[int, float] = {}
     stop: Stops = Field([], validation_alias=AliasChoices("stop", "stop_sequences"))
     ignore_eos: bool = False

@@ -68,7 +68,7 @@ class _Tool(Fields):
     """One of another `type` is run by Anthropic's servers, or known only to their models, and is left out."""
 
     type: str = "custom"
-    name: ToolName = "unnamed"
+    name: ToolName = ""
     description: str | None = None
     input_schema: Json | None = None
     strict: bool = False
@@ -106,6 +106,8 @@ class MessagesBody(Body):
     def queries(self) -> list[Query]:
         system = [Message("system", text_of(self.system))]
         tools = [tool for tool in self.tools if tool.type == "custom"]
+        if not all(tool.name for tool in tools):
+            raise ApiError(400, "A tool has no name. Give it one.")
         # In this API a model thinks only when it is asked to.
         thinking = self.thinking is not None and self.thinking.type != "disabled"
         is_set_otherwise = (shared := self.query()).thinking is not None or shared.effort is not None

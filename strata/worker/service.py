@@ -13,8 +13,10 @@ import grpc
 from strata.errors import StrataError, printable
 from strata.link import messages
 from strata.link import stage_pb2 as pb
+from strata.link.batch import Batch
 from strata.link.handshake import check_worker
 from strata.link.messages import Hello
+from strata.link.rows import PIECE_BYTES
 from strata.link.stream import ServerStream, StreamEnded
 from strata.worker.resident import Resident
 from strata.worker.tenancy import Tenancy, peer_name
@@ -28,6 +30,8 @@ _WAIT_S = 0.5
 _LOADING = "it is loading its layers"
 
 _Result = TypeVar("_Result")
+# A request, with its batch unless it is an Inspect.
+_Order = tuple[pb.Request, Batch | None]
 
 
 class Service:
@@ -88,13 +92,16 @@ class Service:
 
     def _serve(self, stream: ServerStream, link: Hello) -> None:
         check = partial(self._tenancy.check, stream)
+        ahead: Future[_Order] | None = None
         while True:
-            request = messages.parse(pb.Request, stream.receive())
-            if request.HasField("inspect"):
+            request, batch = ahead.result() if ahead else _read_order(stream, link)
+            if batch is None:
+                ahead = None
                 digests = self._resident.digests(messages.decode_inspect(request, link.stage), check)
                 stream.send([messages.encode_digests(digests)])
                 continue
-            batch = messages.decode_batch(request, stream.receive, link)
+            # Putting a chunk's rows together would keep a fast device idle. For a window a thread costs more.
+            ahead = _read_ahead(stream, link) if batch.rows.nbytes > PIECE_BYTES else None
             start = time.perf_counter()
             try:
                 rows, kernel_s = self._resident.run(batch, request.batch.is_timed, check)
@@ -107,6 +114,24 @@ class Service:
             # One result leaves while the next is computed. More would pile up behind a slow link.
             stream.flush()
             stream.send(replies)
+
+
+def _read_order(stream: ServerStream, link: Hello) -> _Order:
+    request = messages.parse(pb.Request, stream.receive())
+    return request, None if request.HasField("inspect") else messages.decode_batch(request, stream.receive, link)
+
+
+def _read_ahead(stream: ServerStream, link: Hello) -> Future[_Order]:
+    future: Future[_Order] = Future()
+
+    def read() -> None:
+        try:
+            future.set_result(_read_order(stream, link))
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=read, name="link reader", daemon=True).start()
+    return future
 
 
 def _await(stream: ServerStream, future: Future[_Result], reason: str) -> _Result:

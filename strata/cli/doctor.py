@@ -16,7 +16,7 @@ from strata.errors import StrataError
 from strata.folders import cache_folder
 from strata.link.options import LinkOptions
 from strata.measure.doctor.finding import Finding, failure, passed, warning
-from strata.measure.doctor.kernels import kernel_findings, memory_findings
+from strata.measure.doctor.kernels import KernelChecks, memory_findings
 from strata.measure.doctor.links import link_findings
 from strata.measure.doctor.machine import Machine, folder_finding
 from strata.model.layout import MATRIX_TYPES
@@ -98,7 +98,7 @@ def _device_findings(choice: Choice, type_names: Sequence[str], arguments: Names
     # Opened twice, so that the memory test gives back what it took.
     for examine_open in (
         lambda device: memory_findings(device, arguments.reserve_mib, arguments.test_mib),
-        lambda device: kernel_findings(device, type_names),
+        KernelChecks(type_names).findings,
     ):
         try:
             with closing(choice.open(choice.title)) as device:

@@ -39,9 +39,12 @@ def check_kernels(model: Model, device: Device, begin: int, end: int, prefill: i
 
 def checked_kernels(model: Model, target: Target, begin: int, end: int, prefill: int) -> list[Kernel]:
     """Those that `check_kernels` runs."""
-    return kernels_of(
-        chain(*(p.all_launches for p in _products(target, _samples(model, begin, end), _widths(prefill))))
-    )
+    return product_kernels(target, _samples(model, begin, end), _widths(prefill))
+
+
+def product_kernels(target: Target, tensors: Iterable[Tensor], widths: Sequence[int]) -> list[Kernel]:
+    """Those that `product_errors` runs."""
+    return kernels_of(chain(*(product.all_launches for product in _products(target, tensors, widths))))
 
 
 def product_errors(device: Device, tensors: Iterable[Tensor], widths: Sequence[int]) -> dict[tuple[str, int], float]:

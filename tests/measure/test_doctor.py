@@ -11,7 +11,7 @@ import pytest
 
 from strata.cli import main
 from strata.device.choice import open_device
-from strata.measure.doctor.kernels import kernel_findings, memory_findings
+from strata.measure.doctor.kernels import KernelChecks, memory_findings
 from strata.measure.doctor.machine import Machine, folder_finding
 from strata.measure.reference.cases import BLOCK_CASES
 from tests.command_line import TINY, worker_daemon
@@ -42,7 +42,7 @@ def test_a_device_that_computes_wrongly_fails_every_kernel_check():
             return array
 
         device.read = read_wrongly
-        findings = list(kernel_findings(device, ["Q8_0"]))
+        findings = list(KernelChecks(["Q8_0"]).findings(device))
     assert len(findings) > 8 and all(each.level == "failure" and ": error" in each.text for each in findings), findings
 
 

@@ -77,10 +77,10 @@ class Inventory:
         sites = {}
         for choice in map(choose, dict.fromkeys(names)):
             with closing(choice.open(choice.title)) as device:
-                free_bytes = device.free_bytes() - (self.options.reserve_mib << 20)
+                target, free_bytes = device.target, device.free_bytes() - (self.options.reserve_mib << 20)
             speed = Speed(**measure_speed(self.model, choice.name))
             sites[choice.name] = Site(
-                "main process", choice.name, choice.title, choice.target, free_bytes, speed, self.options
+                "main process", choice.name, choice.title, target, free_bytes, speed, self.options
             )
         return sites
 

@@ -2,23 +2,28 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import chain
 
 import numpy as np
 
+from strata.device.cache import compile_kernels
 from strata.device.device import Device
-from strata.device.plan import Buffer
+from strata.device.plan import Buffer, Kernel
+from strata.device.target import Target
 from strata.errors import StrataError, printable
 from strata.measure.doctor.finding import Finding, failure, passed, warning
 from strata.measure.random_weights import random_tensor
 from strata.measure.reference.cases import BLOCK_CASES, Case, experts_case
 from strata.measure.reference.comparison import Comparison
+from strata.model.file import Tensor
 from strata.model.tiling import plan_widths
-from strata.worker.check import TOLERANCE, product_errors
+from strata.worker.check import TOLERANCE, product_errors, product_kernels
 
 _MIB = 1 << 20
 _HEAD_TOLERANCE = 1e-4
 # Uneven, and longer than one segment of a sum.
 _MATRIX_SHAPE = 83, 768
+_WIDTHS = plan_widths(64)
 _REMEDY = "Update the driver, or try the card's other back end (level_zero or opencl). Do not serve from it as it is."
 
 
@@ -46,25 +51,39 @@ def memory_findings(device: Device, reserve_mib: int, tested_mib: int) -> Iterat
         yield passed(f"{free_mib:,} MiB are free, and the {count:,} MiB tested keep what is written")
 
 
-def kernel_findings(device: Device, type_names: Sequence[str]) -> Iterator[Finding]:
-    for type_name in type_names:
-        yield _judged(f"{type_name} matrices", TOLERANCE, partial(_matrix_error, device, type_name))
-        yield from _layer_findings(device, experts_case(type_name), with_head=False)
-    for case in BLOCK_CASES:
-        yield from _layer_findings(device, case, with_head=True)
+class KernelChecks:
+    """Dense and expert matrices of those types, and every kind of block."""
+
+    def __init__(self, type_names: Sequence[str]) -> None:
+        self._matrices = [random_tensor("weights", name, _MATRIX_SHAPE, 0, 1.0) for name in type_names]
+        self._comparisons = [Comparison(case) for case in (*map(experts_case, type_names), *BLOCK_CASES)]
+
+    def kernels(self, target: Target) -> list[Kernel]:
+        layers = (each.kernels(target, _has_head_checked(each.case)) for each in self._comparisons)
+        return list(dict.fromkeys(chain(product_kernels(target, self._matrices, _WIDTHS), *layers)))
+
+    def findings(self, device: Device) -> Iterator[Finding]:
+        # All at once, they are built on every core.
+        compile_kernels(device.target, self.kernels(device.target))
+        for matrix in self._matrices:
+            yield _judged(f"{matrix.type.name} matrices", TOLERANCE, partial(_matrix_error, device, matrix))
+        for comparison in self._comparisons:
+            case = comparison.case
+            for index, name in enumerate(case.layers):
+                yield _judged(name, case.tolerance, partial(comparison.layer_error, device, index))
+            if _has_head_checked(case):
+                yield _judged(
+                    f"the head of {case.architecture}", _HEAD_TOLERANCE, partial(comparison.head_error, device)
+                )
 
 
-def _matrix_error(device: Device, type_name: str) -> float:
-    tensor = random_tensor("weights", type_name, _MATRIX_SHAPE, 0, 1.0)
-    return float(np.max(list(product_errors(device, [tensor], plan_widths(64)).values())))
+def _has_head_checked(case: Case) -> bool:
+    """A `llama`'s is the same as that of `qwen35moe`."""
+    return case.architecture != "llama"
 
 
-def _layer_findings(device: Device, case: Case, with_head: bool) -> Iterator[Finding]:
-    comparison = Comparison(case)
-    for index, name in enumerate(case.layers):
-        yield _judged(name, case.tolerance, partial(comparison.layer_error, device, index))
-    if with_head:
-        yield _judged(f"the head of {case.architecture}", _HEAD_TOLERANCE, partial(comparison.head_error, device))
+def _matrix_error(device: Device, matrix: Tensor) -> float:
+    return float(np.max(list(product_errors(device, [matrix], _WIDTHS).values())))
 
 
 def _judged(name: str, tolerance: float, measure: Callable[[], float]) -> Finding:

@@ -15,6 +15,7 @@ class Case:
     settings: Mapping[str, Any]
     layers: tuple[str, ...]
     kv_type: str = "f32"
+    kv_resident: int = 0
     expert_type: str = "F16"
     tolerance: float = 1e-4
 
@@ -67,6 +68,7 @@ _FLASH = _HYBRID | {
 # The reference keeps keys and values exact, so the tolerances of fp16 and int8 are those of their rounding.
 BLOCK_CASES = (
     Case("llama", _LLAMA, ("attention on fp16 K/V, feed-forward",), kv_type="fp16", tolerance=2e-3),
+    Case("llama", _LLAMA, ("attention on int8 K/V, partly in host memory",), "int8", kv_resident=64, tolerance=2e-2),
     Case("qwen35moe", _HYBRID | {"block_count": 2, "full_attention_interval": 2}, ("delta net", "gated attention")),
     Case("qwen4exp", _FLASH, ("hyper-connections, delta net, experts", "sparse attention", "n-gram injection")),
 )

@@ -1,18 +1,20 @@
 """A case's layers and head on a device, each fed the reference's rows and compared with its result."""
 
 from collections.abc import Iterator
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 
 import numpy as np
 
 from strata.device.device import Device
+from strata.device.plan import Kernel, kernels_of
+from strata.device.target import Target
 from strata.link.batch import Batch, Span
-from strata.main.head import Head
+from strata.main.head import Head, HeadLayout
 from strata.measure.reference.cases import BOUNDARY, VOCAB_SIZE, Case
 from strata.measure.reference.forward import Reference
 from strata.measure.reference.weights import InventedWeights
 from strata.model.architectures import Model
-from strata.worker.stage import DeviceStage, StageOptions
+from strata.worker.stage import DeviceStage, StageLayout, StageOptions
 
 # A chunk that ends inside a page and inside an indexer's block, then a window of each width.
 _PASSES = list(pairwise(accumulate([61, *range(1, 9)], initial=0)))
@@ -23,6 +25,7 @@ class Comparison:
     """What the device allocates stays until it is closed, which is a few megabytes."""
 
     def __init__(self, case: Case) -> None:
+        self.case = case
         self._tokens = np.random.default_rng(0).integers(VOCAB_SIZE, size=_NUM_TOKENS).tolist()
         self._tokens[20] = self._tokens[62] = BOUNDARY
         weights = InventedWeights(case.architecture, case.settings, case.expert_type)
@@ -30,7 +33,19 @@ class Comparison:
         self._hidden = reference.hidden(self._tokens)
         self._logits = reference.head(self._hidden[-1])
         self.model = Model(weights.file)
-        self.options = StageOptions(_NUM_TOKENS, prefill=64, kv_type=case.kv_type, num_checkpoints=0, cache_tokens=0)
+        self.options = StageOptions(
+            _NUM_TOKENS,
+            prefill=64,
+            kv_type=case.kv_type,
+            kv_resident=case.kv_resident,
+            num_checkpoints=0,
+            cache_tokens=0,
+        )
+
+    def kernels(self, target: Target, with_head: bool) -> list[Kernel]:
+        layouts = [StageLayout(self.model, target, self.options, n, n + 1) for n in range(len(self._hidden) - 1)]
+        plans = [plan for layout in layouts for plan in layout.launches.values()]
+        return kernels_of(chain(*plans, *(HeadLayout(self.model, target).launches.values() if with_head else ())))
 
     def layer_error(self, device: Device, index: int) -> float:
         """Of the worst row, relative to what the layer adds to it. It is NaN if a result is."""

@@ -4,7 +4,7 @@ from typing import Any
 
 from numba_dpex import device_func, kernel
 
-from strata.kernels.activations import block_writer
+from strata.kernels.activations import put_block
 from strata.kernels.lanes import (
     Float,
     Int,
@@ -50,14 +50,13 @@ def _mean_squares(values: Reals, weights: Reals, count: Int) -> tuple[Float, Flo
     return sum_across(plain) / to_float(count), sum_across(weighted) / to_float(count)
 
 
-def join(encoding: str) -> Any:
+def join() -> Any:
     """A column [rms(embedding; gains[0]) ; rms(stream; gains[1 + its index])] for each stream of each row.
 
     A row of `embeddings` has one block more than `width`, which begins with a number n. Unless that is 0, the streams
     first become rms(stream; first_gains[n]); `first_gains[0]` is all ones. One group writes half a column, and
     `columns` gets their count.
     """
-    put_block = block_writer(encoding)
 
     @kernel
     def join(
@@ -67,11 +66,13 @@ def join(encoding: str) -> Any:
         first_gains: Reals,
         gains: Reals,
         columns: Words,
-        out: Reals,
         num_streams: Int,
         width: Int,
         epsilon: Float,
-        panel: Int,
+        floats: Reals,
+        float_panel: Int,
+        int8s: Reals,
+        int8_panel: Int,
     ) -> None:
         column, half, num_blocks = group() // 2, group() % 2, width // BLOCK
         if column >= rows[ROW_COUNT] * num_streams:
@@ -86,10 +87,11 @@ def join(encoding: str) -> Any:
         plain, weighted = _mean_squares(values, first_gain, width)
         first_scale = where(first_norm == 0, 1.0, 1.0 / sqrt(plain + epsilon))
         scale = first_scale / sqrt(first_scale * first_scale * weighted + epsilon)
+        out = floats, float_panel, int8s, int8_panel
         for block in span(team(), num_blocks, num_teams()):
             i, j = block * BLOCK, block * BLOCK + LANES
             first = load(values, i) * load(first_gain, i) * scale * load(gain, i)
             second = load(values, j) * load(first_gain, j) * scale * load(gain, j)
-            put_block(out, column, half * num_blocks + block, 2 * num_blocks, panel, first, second)
+            put_block(out, column, half * num_blocks + block, 2 * num_blocks, first, second)
 
     return join

@@ -43,11 +43,10 @@ class DraftEntry:
         g, num_columns = self._geometry, width * self._geometry.num_streams
         streams = self._streams = self._streams or Workspace(work.target, g.width, 1)
         self._embeddings.num_bytes = max(self._embeddings.num_bytes, 4 * width * (g.width + BLOCK))
-        for encoding, out, panel in streams.inputs(num_columns, self._projection):
-            yield work.grouped(
-                Kernel.of("draft_entry.join", encoding=encoding),
-                2 * num_columns,
-                *(work.rows, self._embeddings, work.hidden, self._first_gains, self._gains),
-                *(streams.rows, out, g.num_streams, g.width, g.epsilon, panel),
-            )
+        yield work.grouped(
+            Kernel.of("draft_entry.join"),
+            2 * num_columns,
+            *(work.rows, self._embeddings, work.hidden, self._first_gains, self._gains, streams.rows),
+            *(g.num_streams, g.width, g.epsilon, *streams.encodings(num_columns, self._projection)),
+        )
         yield from streams.multiply(self._projection, num_columns, work.hidden)

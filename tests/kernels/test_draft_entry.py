@@ -1,7 +1,7 @@
 import numpy as np
 
 from strata.device.plan import Buffer, Kernel, Launch
-from strata.kernels.sizes import BLOCK, MAX_TEAMS
+from strata.kernels.sizes import BLOCK, MAX_TEAMS, UNWANTED
 from tests.forms import FORMS, loaded, opened, same_bits
 
 
@@ -23,8 +23,8 @@ def test_join_norms_both_halves_alike_on_every_form():
         count, out = Buffer(4), Buffer(4 * expected.size)
         with opened(form) as device:
             shape = 2 * (num_rows + 1) * num_streams, MAX_TEAMS if device.target.is_gpu else 1
-            arguments = *inputs, count, out, num_streams, width, 1e-5, 1
-            loaded(device, {1: [Launch(Kernel.of("draft_entry.join", encoding="f32"), *shape, arguments)]})[1]()
+            arguments = *inputs, count, num_streams, width, 1e-5, out, 1, count, UNWANTED
+            loaded(device, {1: [Launch(Kernel.of("draft_entry.join"), *shape, arguments)]})[1]()
             results.append(device.read(out, np.empty(expected.shape, np.float32)))
             assert device.read(count, np.empty(1, np.int32)) == num_rows * num_streams
     np.testing.assert_allclose(results[0], expected, atol=1e-5)

@@ -158,6 +158,16 @@ def test_after_rows_that_never_came_the_layer_starts_afresh(layer):
     assert same_bits(found, afresh(layer, TOKENS[0][501:], ROWS[0, 501:600]))
 
 
+def test_the_layer_sees_its_window_and_nothing_before():
+    with draft_layer(MODEL, window=44) as layer:
+        results = []
+        for num_changed in (0, 156, 160):
+            layer.restore(0, 0)
+            rows = np.vstack([ROWS[1, :num_changed], ROWS[0, num_changed:200]])
+            results.append(logits_after(layer, 0, TOKENS[0], rows))
+    assert same_bits(results[0], results[1]) and not same_bits(results[0], results[2])
+
+
 def test_a_rare_token_becomes_draftable_by_occurring():
     size = NUM_COMMON + 3 * NUM_RECENT
     file = synthetic_model(f"flash-tiny,mtp=1,layers=1,vocab={size}")

@@ -42,7 +42,7 @@ class DraftLayout:
         g, target, max_step_rows = model.geometry, head.work.target, MAX_WINDOW * stage.num_slots
         self.source, self.chunk_rows = file.source, max(_CHUNK_ROWS, 2 * max_step_rows)
         sizes = stage.num_slots, stage.max_context, stage.num_checkpoints, stage.usable_cache_tokens
-        pages = Pages(stage.kv_type, *sizes)
+        pages = Pages(stage.kv_type, *sizes, window=options.mtp_window)
         build, self.work = Builder(file, g, target, pages), Workspace(target, g.row_width, self.chunk_rows)
         self.entry, layer, read = build_draft_layer(build)
 
@@ -62,15 +62,14 @@ class DraftLayout:
         self.launches = {
             width: [
                 *self.entry.launches(self.work, width),
-                *joined(layer.launches(self.work, width)),
-                *self.vocabulary.launches(width),
+                *joined(chain(layer.launches(self.work, width), self.vocabulary.launches(width))),
             ]
             for width in plan_widths(max_step_rows)
         }
         (attention,) = (block for block in layer.blocks if isinstance(block, Attention))
         self.launches[self.chunk_rows] = [
             *self.entry.launches(self.work, self.chunk_rows),
-            *attention.launches(self.work, self.chunk_rows),
+            *attention.remember(self.work, self.chunk_rows),
         ]
         self.states = SlotStates([layer], pages, self.work)
         self.buffers = list(dict.fromkeys([*buffers_of(chain(*self.launches.values())), *self.states.buffers]))

@@ -93,15 +93,6 @@ def put_block(out: Encodings, row: Int, block: Int, num_blocks: Int, first: Floa
         _put_int8_block(int8s, row, block, num_blocks, int8_panel, first, second)
 
 
-@device_func
-def sum_of_squares(x: Reals, count: Int) -> Float:
-    """By one team alone. `count` is a multiple of 16."""
-    squares = spread(0.0)
-    for i in span(0, count, LANES):
-        squares = fma(load(x, i), load(x, i), squares)
-    return sum_across(squares)
-
-
 def norm() -> Any:
     """Encode rms(x; gain) for rows of `width` values. One group takes a row, and a team one segment's squares."""
     room = MAX_TEAMS * LANES

@@ -10,7 +10,6 @@ from typing import Any
 from numba_dpex import device_func, kernel
 
 from strata.kernels.activations import put_block
-from strata.kernels.apart import own_lane, pin_loads
 from strata.kernels.cell_sizes import RECORD_HEAD, RECORD_PEAK, RECORD_WASTE, RECORD_WEIGHT, RUN, STRANDS, Tile
 from strata.kernels.cells import Paging, cell_at
 from strata.kernels.elementary import reciprocal, sigmoid
@@ -33,6 +32,8 @@ from strata.kernels.lanes import (
     load_packed,
     maximum,
     minimum,
+    own,
+    pin_loads,
     row_at,
     shared,
     span,
@@ -80,10 +81,10 @@ def _cell_lister(block_size: int, stretch: int) -> Any:
 
     @device_func
     def list_by_lanes(listed: Shared, paging: Paging, choice: _Choice, first: Int, end: Int) -> None:
-        index = first + own_lane()
+        index = first + own(lane())
         cells = cell_of(paging, choice, index, end), cell_of(paging, choice, index + LANES, end)
         team_barrier()
-        listed[own_lane()], listed[own_lane() + LANES] = cells
+        listed[own(lane())], listed[own(lane()) + LANES] = cells
         team_barrier()
 
     @device_func

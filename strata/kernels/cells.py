@@ -9,7 +9,6 @@ from typing import Any
 
 from numba_dpex import device_func
 
-from strata.kernels.apart import load_codes, own_lane
 from strata.kernels.cell_sizes import CELL_BYTES, SCALED_VALUES, Tile
 from strata.kernels.elementary import ROUNDER, ROUNDER_BITS
 from strata.kernels.lanes import (
@@ -30,9 +29,11 @@ from strata.kernels.lanes import (
     interleaved_index,
     lane,
     load,
+    load_codes,
     load_interleaved,
     max_across,
     maximum,
+    own,
     row_at,
     signed_byte,
     span,
@@ -150,14 +151,14 @@ def key_readers(tile: Tile, stretch: int) -> tuple[Any, Any, Any]:
 
     @device_func
     def own_keys_of(pool: Pool, listed: Shared, vector: Int, spare: Registers) -> Registers:
-        keys = keys_for(pool, listed, own_lane(), vector)
+        keys = keys_for(pool, listed, own(lane()), vector)
         for k in range(LANES):
             spare[k] = key(keys, k)
         return spare
 
     @device_func
     def own_scales_of(pool: Pool, listed: Shared, row: Int) -> Floats:
-        return scales_for(pool, listed, own_lane(), row)
+        return scales_for(pool, listed, own(lane()), row)
 
     @device_func
     def tile_keys_of(pool: Pool, listed: Shared, vector: Int, spare: Registers) -> Bytes:

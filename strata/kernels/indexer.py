@@ -8,7 +8,6 @@ from typing import Any
 
 from numba_dpex import device_func, kernel
 
-from strata.kernels.apart import pin_loads, tally
 from strata.kernels.cell_sizes import SQUARE, padded
 from strata.kernels.cells import FLOAT_VIEWS
 from strata.kernels.history import keep
@@ -34,6 +33,7 @@ from strata.kernels.lanes import (
     maximum,
     minimum,
     num_teams,
+    pin_loads,
     row_at,
     shared,
     span,
@@ -41,6 +41,7 @@ from strata.kernels.lanes import (
     store,
     sum_across,
     swap,
+    tally,
     team,
     uniform,
     where,

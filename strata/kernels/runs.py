@@ -13,7 +13,6 @@ from typing import Any
 
 from numba_dpex import device_func
 
-from strata.kernels.apart import pin_loads
 from strata.kernels.cell_sizes import RUN, SCALED_VALUES, Tile
 from strata.kernels.cells import Pool, key_readers, value_readers
 from strata.kernels.elementary import ROUNDER, exp2, power_of_two
@@ -32,6 +31,7 @@ from strata.kernels.lanes import (
     max_across,
     maximum,
     minimum,
+    pin_loads,
     span,
     spread,
     store,

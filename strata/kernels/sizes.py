@@ -10,11 +10,6 @@ UNWANTED = -1
 
 # The order of sums. A dot product is cut into segments, whose sums are added in order.
 SEGMENT = 256
-# Attended positions are cut into runs. Run r joins strand r mod STRANDS, and the strands are merged in order.
-RUN = 32
-STRANDS = 64
-# Floats before the values in a record of partial attention.
-RECORD_HEAD = 16
 
 # Positions in a page of K/V.
 PAGE = 64

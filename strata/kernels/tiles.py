@@ -28,6 +28,7 @@ from strata.kernels.lanes import (
     lane,
     load_packed,
     minimum,
+    own,
     request_weights,
     row_at,
     shared,
@@ -35,7 +36,7 @@ from strata.kernels.lanes import (
     team,
     uniform_registers,
 )
-from strata.kernels.lanes.warps import add_tile_dot, own, warp_barrier
+from strata.kernels.lanes.warps import add_tile_dot, warp_barrier
 from strata.kernels.segments import SEGMENT_BLOCKS, grid_stager
 from strata.kernels.sizes import (
     BLOCK,

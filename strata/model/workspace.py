@@ -61,16 +61,16 @@ class Workspace:
         """Independent launches, as one where each would leave most of a GPU idle."""
         return [bundled([*launches])] if self.target.is_gpu and width <= MAX_NARROW else [*launches]
 
-    def inputs(self, width: int, *projections: Projection, name: str = "input") -> Iterator[tuple[str, Buffer, int]]:
-        """For each encoding that the projections read: its name, the buffer to write it to, and a panel's rows."""
-        for encoding in sorted({encoding for projection in projections for encoding in projection.encodings}):
-            buffer = self.scratch(f"{encoding} {name}", activation_bytes(encoding, width, projections[0].row_length))
-            yield encoding, buffer, panel_rows(self.target, encoding, width)
-
     def encodings(self, width: int, *projections: Projection, name: str = "input") -> tuple[Argument, ...]:
         """The arguments that `strata.kernels.activations` calls Encodings, for a kernel that feeds the projections."""
-        wanted = {encoding: (out, panel) for encoding, out, panel in self.inputs(width, *projections, name=name)}
-        return *wanted.get("f32", (self.rows, UNWANTED)), *wanted.get("int8", (self.rows, UNWANTED))
+        arguments: tuple[Argument, ...] = ()
+        for encoding in ("f32", "int8"):
+            if any(encoding in projection.encodings for projection in projections):
+                out = self.scratch(f"{encoding} {name}", activation_bytes(encoding, width, projections[0].row_length))
+                arguments += out, panel_rows(self.target, encoding, width)
+            else:
+                arguments += self.rows, UNWANTED
+        return arguments
 
     def encode(
         self,
@@ -92,7 +92,7 @@ class Workspace:
         return self.scratch(name, 4 * width * projection.num_outputs).at(0)
 
     def multiply(self, projection: Projection, width: int, y: Place) -> list[Launch]:
-        """Multiply what was written to `inputs`. The result replaces `y`, or is added to it if that is `hidden`."""
+        """Multiply what was written to `encodings`. The result replaces `y`, or is added to it if that is `hidden`."""
         return self.together(width, self.multiply_each(projection, width, y))
 
     def multiply_each(self, projection: Projection, width: int, y: Place, name: str = "input") -> Iterator[Launch]:

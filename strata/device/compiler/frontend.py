@@ -7,15 +7,19 @@ from typing import Any
 
 import llvmlite.binding as llvm
 from numba import types
+from numba.core import ssa
+from numba.core.base import OverloadSelector
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 from numba.core.target_extension import target_override
 from numba_dpex.core import config
+from numba_dpex.kernel_api_impl.spirv.dispatcher import SPIRVKernelDispatcher
 
 from strata.device.plan import Kernel
 from strata.kernels.lanes.control import OPAQUE
 
 PART = "strata_part"
+_ZERO = types.IntegerLiteral(0)
 
 # Unroll every loop of constant length completely, and no other loop at all.
 for _option in ("threshold=1000000", "runtime=false", "allow-partial=false", "allow-peeling=false"):
@@ -24,6 +28,16 @@ for _option in ("threshold=1000000", "runtime=false", "allow-partial=false", "al
 config.DPEX_OPT = 0
 # This registers the lowering of `range`.
 cpu_target.target_context.refresh()
+# numba formats whole functions for log lines that nobody reads.
+ssa.pformat = type
+# For each new constant, it would search an operator's hundreds of lowerings anew, and compile a device function again.
+_find, _call_template = OverloadSelector.find, SPIRVKernelDispatcher.get_call_template
+OverloadSelector.find = lambda selector, kinds: _find(
+    selector, tuple(_ZERO if isinstance(kind, types.IntegerLiteral) else kind for kind in kinds)
+)
+SPIRVKernelDispatcher.get_call_template = lambda function, kinds, keywords: _call_template(
+    function, tuple(map(types.unliteral, kinds)), keywords
+)
 
 
 def lowered(kernel: Kernel) -> str:

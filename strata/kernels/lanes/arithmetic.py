@@ -104,6 +104,13 @@ def spread(b: ir.IRBuilder, x: Operand) -> Operand:
 
 
 @primitive
+def own(b: ir.IRBuilder, x: Operand) -> Operand:
+    """For a GPU alone: the lane's value as an Int or a Float, so that each lane can work out a pointer of its own."""
+    assert FORM.is_gpu
+    return Operand(number(x.kind.scalar, False), x.value)
+
+
+@primitive
 def where(b: ir.IRBuilder, condition: Operand, yes: Operand, no: Operand) -> Operand:
     if yes.kind == MASK:
         return Operand(MASK, b.select(condition.value, yes.value, no.value))

@@ -131,6 +131,30 @@ def request_weights(b: ir.IRBuilder, pointer: Operand, num_bytes: Operand) -> No
 
 
 @primitive
+def load_codes(b: ir.IRBuilder, pointer: Operand, index: Operand) -> Operand:
+    """Lane i gets signed byte `index + i`, as a float."""
+    codes = b.load(FORM.lanes_at(b, b.gep(pointer.value, [narrowed(b, index).value], inbounds=True)), align=1)
+    return Operand(FLOATS, b.sitofp(b.sext(codes, FORM.lanes(I32)), FLOATS.llvm))
+
+
+@primitive
+def tally(b: ir.IRBuilder, bins: Operand, indexes: Operand) -> None:
+    """Each lane adds 1 to its word of `bins`, which are shared. Other lanes and teams may choose the same word."""
+    if FORM.is_gpu:
+        b.atomic_rmw("add", b.gep(bins.value, [indexes.value]), I32(1), "monotonic")
+        return
+    for lane in range(LANES):
+        word = b.gep(bins.value, [b.extract_element(indexes.value, I32(lane))])
+        b.store(b.add(b.load(word), I32(1)), word)
+
+
+@primitive
+def pin_loads(b: ir.IRBuilder) -> None:
+    """Keeps the loads above in flight together. A GPU's compiler would move each down to its use, to save registers."""
+    FORM.barrier(b, whole_group=False)
+
+
+@primitive
 def shared(b: ir.IRBuilder, count: Operand) -> Operand:
     """A constant `count` of floats that a group's teams share. A kernel may reach each call of this once."""
     array = FORM.shared(b, count.literal)

@@ -3,15 +3,9 @@
 from llvmlite import ir
 
 from strata.kernels.forms.form import I32, VOID, call
-from strata.kernels.lanes.values import Operand, number, primitive
+from strata.kernels.lanes.values import Operand, primitive
 
 _TILE_DOT = "mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 {$0, $1, $2, $3}, {$4, $5}, {$6}, {$7, $8, $9, $10};"
-
-
-@primitive
-def own(b: ir.IRBuilder, x: Operand) -> Operand:
-    """This lane's number as an Int or a Float, so that lanes may index and branch apart."""
-    return Operand(number(x.kind.scalar, False), x.value)
 
 
 @primitive

@@ -42,6 +42,11 @@ def sycl_interface(dpctl_folder: Path) -> ctypes.CDLL:
     return ctypes.CDLL(str(dpctl_folder / "libDPCTLSyclInterface.so.0"))
 
 
+def opencl_interface() -> ctypes.CDLL:
+    """The OpenCL loader that the SYCL runtime uses."""
+    return ctypes.CDLL(str(_LIBRARIES / "libOpenCL.so.1"))
+
+
 def environment_with_libraries(folder: Path = _LIBRARIES) -> dict[str, str]:
     """The environment of a child process that needs the libraries in `folder`; by default, Intel's."""
     return {**os.environ, "LD_LIBRARY_PATH": _prepended(folder, "LD_LIBRARY_PATH")}

@@ -12,7 +12,7 @@ import numpy as np
 from strata import host
 from strata.device.cache import kernel_path
 from strata.device.device import Device
-from strata.device.plan import Buffer, Kernel, Launch, Place, argument_words
+from strata.device.plan import Buffer, Launch, Place, argument_words
 from strata.device.target import Target
 from strata.errors import StrataError
 from strata.kernels.sizes import LANES
@@ -24,7 +24,7 @@ import dpctl.program  # noqa: E402
 
 # Values of DPCTLKernelArgType.
 _ARGUMENT_TYPES = {int: 4, float: 8, Buffer: 10, Place: 10}
-_BUILD_OPTIONS = "-cl-fp32-correctly-rounded-divide-sqrt"
+BUILD_OPTIONS = "-cl-fp32-correctly-rounded-divide-sqrt"
 
 # Submits each row of a table: kernel, arguments, their types, their count, work-items, work-items in a group.
 # It returns how many rows went in.
@@ -84,6 +84,18 @@ def _submit_loop() -> Any:
     return function
 
 
+@cache
+def _context(device: Any) -> Any:
+    return dpctl.SyclContext(device)
+
+
+@cache
+def _built(device: Any, spirv: Path, entry: str) -> Any:
+    """Built once in a process, however often the device is opened."""
+    queue = dpctl.SyclQueue(_context(device), device)
+    return dpctl.program.create_program_from_spirv(queue, spirv.read_bytes(), BUILD_OPTIONS).get_sycl_kernel(entry)
+
+
 def find_devices(backend: str, kind: str) -> list[Any]:
     """The SYCL devices of a back end ("level_zero" or "opencl") and a kind ("cpu" or "gpu")."""
     return dpctl.get_devices(backend=backend, device_type=kind)
@@ -97,9 +109,8 @@ class SyclDevice(Device):
         self._device = device
         # Past 4 GiB in one allocation, an Arc A-series card silently reads the wrong bytes.
         self.max_buffer_bytes = min(device.max_mem_alloc_size, 2**32 - 1)
-        self._queue = dpctl.SyclQueue(device, property="in_order")
+        self._queue = dpctl.SyclQueue(_context(device), device, property="in_order")
         self._handle = self._queue.addressof_ref()
-        self._kernels: dict[Kernel, Any] = {}
         self._allocations: dict[int, int] = {}
 
     def free_bytes(self) -> int:
@@ -127,7 +138,8 @@ class SyclDevice(Device):
             addresses = words.ctypes.data + 8 * np.arange(len(words), dtype=np.uint64)
             arguments = np.where(kinds == _ARGUMENT_TYPES[Buffer], words, addresses)
             group_items = launch.num_teams * (LANES if self.target.is_gpu else 1)
-            row[:4] = self._kernel(launch.kernel).addressof_ref(), arguments.ctypes.data, kinds.ctypes.data, len(words)
+            kernel = _built(self._device, kernel_path(self.target, launch.kernel), launch.kernel.entry)
+            row[:4] = kernel.addressof_ref(), arguments.ctypes.data, kinds.ctypes.data, len(words)
             row[4:] = launch.num_groups * group_items, group_items
             arrays.append((words, kinds, arguments))
         loop, forget, submit = (
@@ -172,10 +184,3 @@ class SyclDevice(Device):
         if not event:
             raise RuntimeError(f"{self.name} refused a copy of {num_bytes} bytes")
         _call("DPCTLEvent_Delete", event)
-
-    def _kernel(self, kernel: Kernel) -> Any:
-        if kernel not in self._kernels:
-            code = kernel_path(self.target, kernel).read_bytes()
-            program = dpctl.program.create_program_from_spirv(self._queue, code, _BUILD_OPTIONS)
-            self._kernels[kernel] = program.get_sycl_kernel(kernel.entry)
-        return self._kernels[kernel]

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from strata import host
-from strata.device.cache import RELAY
+from strata.device.cache import RELAY, kernel_path
+from strata.device.machine_code import step_address
 from strata.device.plan import Buffer, Kernel, Launch, argument_words
-from strata.device.sycl import SyclDevice
+from strata.device.sycl import BUILD_OPTIONS, SyclDevice
 from strata.device.target import Target
 from strata.errors import StrataError
 from strata.folders import cache_folder
@@ -38,7 +39,6 @@ class CpuDevice(SyclDevice):
     def __init__(self, name: str, device: Any, target: Target) -> None:
         super().__init__(name, device, target)
         self.max_buffer_bytes = device.max_mem_alloc_size
-        self._addresses: dict[Kernel, int] = {}
         self._mappings: list[mmap.mmap] = []
 
     def free_bytes(self) -> int:
@@ -80,12 +80,7 @@ class CpuDevice(SyclDevice):
             self._mappings.pop().close()
 
     def _address_of(self, kernel: Kernel) -> int:
-        if kernel not in self._addresses:
-            answer = Buffer(8)
-            self.load([answer])
-            super().prepare([Launch(kernel, 1, 1, (answer,))])()
-            self._addresses[kernel] = int(self.read(answer, np.empty(1, np.uint64))[0])
-        return self._addresses[kernel]
+        return step_address(self._device.name, kernel_path(self.target, kernel), kernel.entry, BUILD_OPTIONS)
 
     def _allocate(self, num_bytes: int) -> int:
         address = super()._allocate(num_bytes)

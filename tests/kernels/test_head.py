@@ -57,12 +57,11 @@ def test_shortlist_has_the_best_of_each_class_with_ties_to_the_lower_id(form, vo
     np.testing.assert_array_equal(ids[exists], (order[:2] * SHORTLIST_CLASSES + np.arange(SHORTLIST_CLASSES))[exists])
 
 
-@pytest.mark.parametrize("fault", [np.nan, np.inf, -np.inf])
 @pytest.mark.parametrize("form", FORMS)
-def test_a_logit_that_is_not_finite_marks_its_class(form, fault):
+def test_a_logit_that_is_not_finite_marks_its_class(form):
     logits = np.zeros(5000, np.float32)
-    logits[2 * SHORTLIST_CLASSES + 9] = fault
-    assert np.flatnonzero(np.isnan(shortlist(form, logits)[1][2])).tolist() == [9]
+    logits[2 * SHORTLIST_CLASSES + 9 :][:3] = np.nan, np.inf, -np.inf
+    assert np.flatnonzero(np.isnan(shortlist(form, logits)[1][2])).tolist() == [9, 10, 11]
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -84,10 +83,9 @@ def test_peaks_give_the_best_with_ties_to_the_lower_id_and_the_log_of_the_total(
     np.testing.assert_allclose([found.log_total(row) for row in range(3)], expected, rtol=0, atol=1e-6)
 
 
-@pytest.mark.parametrize("fault", [np.nan, np.inf, -np.inf])
 @pytest.mark.parametrize("form", FORMS)
-def test_a_logit_that_is_not_finite_spoils_its_rows_peak_alone(form, fault):
-    logits = np.zeros((2, 5000), np.float32)
-    logits[1, 3001] = fault
+def test_a_logit_that_is_not_finite_spoils_its_rows_peak_alone(form):
+    logits = np.zeros((4, 5000), np.float32)
+    logits[1:, 3001] = np.nan, np.inf, -np.inf
     found = peaks(form, logits)
-    assert [np.isnan(found.best(row)[1]) for row in range(2)] == [False, True]
+    assert [np.isnan(found.best(row)[1]) for row in range(4)] == [False, True, True, True]

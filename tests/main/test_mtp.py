@@ -56,14 +56,14 @@ def test_first_drafts_of_the_trained_layer_are_the_models_choice():
     model = Model(open_gguf(fixture_path("qwen4exp-trained/qwen4exp-trained-Q4_K_M.gguf")))
     recorded, hits = np.load(fixture_path("qwen4exp-trained/eval.npz")), []
     stage = DeviceStage(model, open_device("cpu"), StageOptions(max_context=1024), 0, 8)
-    with closing(stage), draft_layer(model) as layer:
-        for tokens, top_ids in zip(recorded["tokens"].tolist(), recorded["top_ids"], strict=True):
-            rows = stage.run(batch_of(model, [tokens], Span(0, 0, 512, 512, 512, reset=True)))
-            layer.restore(0, 0)
-            for j in range(511):
-                layer.feed(0, tokens, j, rows[j : j + 1])
-                ((ids, logits),) = layer.begin({0: tokens[: j + 2]})
-                hits.append(ids[logits.argmax()] == top_ids[j + 1, 0])
+    texts, top_ids = recorded["tokens"].tolist(), recorded["top_ids"]
+    with closing(stage), draft_layer(model, num_slots=2) as layer:
+        rows = [stage.run(batch_of(model, [tokens], Span(0, 0, 512, 512, 512, reset=True))) for tokens in texts]
+        for j in range(511):
+            for slot in (0, 1):
+                layer.feed(slot, texts[slot], j, rows[slot][j : j + 1])
+            found = layer.begin({slot: texts[slot][: j + 2] for slot in (0, 1)})
+            hits.append([ids[logits.argmax()] for ids, logits in found] == top_ids[:, j + 1, 0])
     assert np.mean(hits) >= 0.73
 
 

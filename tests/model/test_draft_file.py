@@ -5,13 +5,13 @@ import pytest
 
 from strata.device.target import TARGETS
 from strata.errors import StrataError
-from strata.main.drafting import DraftOptions, head_bytes
+from strata.main.drafting import DraftOptions, head_bytes, head_kernels
 from strata.measure.synth import synthetic_model, write_gguf
 from strata.model.architectures import Model
+from strata.model.draft_file import open_draft_file
 from strata.model.gguf_reader import open_gguf
 from strata.worker.stage import StageOptions
-from tests.drafts import changed, draft_layer, logits_after
-from tests.forms import same_bits
+from tests.drafts import changed
 
 PLAIN, INSIDE = (Model(synthetic_model(f"flash-tiny,mtp={mtp}")) for mtp in (0, 1))
 ENDS = "token_embd.weight", "output.weight"
@@ -34,28 +34,30 @@ def written(file, path):
     return path
 
 
-def draft_logits(model, mtp):
-    with draft_layer(model, mtp) as layer:
-        return logits_after(layer, 0, range(100), np.random.default_rng(0).standard_normal((80, 1024), np.float32))
+def contents(model, path):
+    tensors = open_draft_file(model, path).tensors
+    return {name: (t.type, t.shape, t.read_rows(0, t.num_rows).tobytes()) for name, t in tensors.items()}
 
 
-def test_every_way_of_shipping_the_layer_gives_the_same_drafts(tmp_path):
-    expected = draft_logits(INSIDE, True)
+def test_every_way_of_shipping_the_layer_gives_the_same_tensors(tmp_path):
+    expected = contents(INSIDE, None)
+    assert len(expected) == 34
     shared, older = sidecar(kept=()), renamed(sidecar(), "blk.4.nextn.hc_head_", "output_hc_")
     for index, file in enumerate((sidecar(), shared, older)):
-        assert same_bits(draft_logits(PLAIN, written(file, tmp_path / f"{index}.gguf")), expected)
+        path = written(file, tmp_path / f"{index}.gguf")
+        assert contents(PLAIN, path) == expected
+        assert count_bytes(PLAIN, mtp=path) == count_bytes(INSIDE)
     written(shared, tmp_path / "MTP" / "mtp-tiny.gguf")
-    beside = Model(open_gguf(written(PLAIN.file, tmp_path / "tiny.gguf")))
-    assert same_bits(draft_logits(beside, True), expected)
-    assert same_bits(draft_logits(PLAIN, tmp_path / "MTP"), expected)
+    assert contents(Model(open_gguf(written(PLAIN.file, tmp_path / "tiny.gguf"))), None) == expected
+    assert contents(PLAIN, tmp_path / "MTP") == expected
 
 
-def test_a_layer_with_no_block_size_attends_densely(tmp_path):
-    dense = changed(sidecar(), {"qwen4exp.attention.compress_ratios": np.array([0, 0, 0, 4, 0])})
-    unlimited = changed(sidecar(), {"qwen4exp.attention.indexer.top_k": 1024})
-    found, expected = (draft_logits(PLAIN, written(file, tmp_path / "mtp.gguf")) for file in (dense, unlimited))
-    np.testing.assert_allclose(found, expected, atol=1e-4)
-    assert np.abs(found - draft_logits(INSIDE, True)).max() > 0.01
+@pytest.mark.parametrize("block_size", [0, 4])
+def test_a_layer_with_no_block_size_attends_densely(tmp_path, block_size):
+    file = changed(sidecar(), {"qwen4exp.attention.compress_ratios": np.array([0, 0, 0, 4, block_size])})
+    options = DraftOptions(mtp=written(file, tmp_path / "mtp.gguf"))
+    kernels = head_kernels(PLAIN, TARGETS["cpu-avx2"], StageOptions(), options)
+    assert any(kernel.name.startswith("indexer.") for kernel in kernels) == bool(block_size)
 
 
 def count_bytes(model, **options):

@@ -1,6 +1,7 @@
 """An NVIDIA card, through the driver alone: it compiles our PTX and replays a plan as a graph."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import Any
 
@@ -9,7 +10,7 @@ from cuda.bindings import driver
 
 from strata.device.cache import kernel_path
 from strata.device.device import Device
-from strata.device.plan import Buffer, Kernel, Launch, Place, argument_words
+from strata.device.plan import Buffer, Kernel, Launch, Place, argument_words, kernels_of
 from strata.device.ptx import overlapping
 from strata.device.target import TARGETS
 from strata.errors import StrataError
@@ -80,7 +81,11 @@ class CudaDevice(Device):
 
     def prepare(self, launches: Sequence[Launch]) -> Callable[[], None]:
         self._enter()
-        functions = [self._function(launch.kernel) for launch in launches]
+        # The driver compiles whatever PTX it has not seen before.
+        missing = [kernel for kernel in kernels_of(launches) if kernel not in self._functions]
+        with ThreadPoolExecutor(initializer=self._enter) as pool:
+            self._functions.update(zip(missing, pool.map(self._load, missing), strict=True))
+        functions = [self._functions[launch.kernel] for launch in launches]
         mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
         _checked(driver.cuStreamBeginCapture(self._stream, mode))
         for function, launch in zip(functions, launches, strict=True):
@@ -136,13 +141,8 @@ class CudaDevice(Device):
             shape.attrs, shape.numAttrs = [early], 1
         return shape
 
-    def _image(self, kernel: Kernel) -> bytes:
+    def _load(self, kernel: Kernel) -> Any:
         ptx = kernel_path(self.target, kernel).read_text()
-        return (overlapping(ptx) if self._overlaps else ptx).encode()
-
-    def _function(self, kernel: Kernel) -> Any:
-        if kernel not in self._functions:
-            image = np.frombuffer(self._image(kernel) + b"\0", np.uint8)
-            module = self._own(driver.cuModuleLoadData(image.ctypes.data), "cuModuleUnload")
-            self._functions[kernel] = _checked(driver.cuModuleGetFunction(module, kernel.entry.encode()))
-        return self._functions[kernel]
+        image = np.frombuffer((overlapping(ptx) if self._overlaps else ptx).encode() + b"\0", np.uint8)
+        module = self._own(driver.cuModuleLoadData(image.ctypes.data), "cuModuleUnload")
+        return _checked(driver.cuModuleGetFunction(module, kernel.entry.encode()))

@@ -91,7 +91,7 @@ class Launch:
 
 def bundled(launches: Sequence[Launch]) -> Launch:
     """For a GPU, one launch that does the work of several. They must be independent, and take any number of teams."""
-    *leading, last = parts = sorted(launches, key=lambda launch: (launch.num_groups, str(launch.kernel)))
+    *leading, last = parts = sorted(launches, key=lambda launch: str(launch.kernel))
     arguments = [argument for launch in leading for argument in (*launch.arguments, launch.num_groups)]
     return Launch(
         Kernel.bundle([launch.kernel for launch in parts]),

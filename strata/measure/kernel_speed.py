@@ -64,8 +64,10 @@ def timed_kernels(target: Target, weight_types: Sequence[str]) -> list[Kernel]:
     launches = []
     for weight_type in weight_types:
         check_case(weight_type, (LANES, 256))
-        block = _block(target, random_tensor("weights", weight_type, (LANES, 256), 0, 1.0))
-        launches += [block.launches(Workspace(target, 256, width), width) for width in plan_widths(512)]
+        # A matrix of few rows may have a tiling of its own.
+        for num_rows in (LANES, 1 << 16):
+            block = _block(target, random_tensor("weights", weight_type, (num_rows, 256), 0, 1.0))
+            launches += [block.launches(Workspace(target, 256, width), width) for width in plan_widths(512)]
     return [_READ, *kernels_of(chain(*launches))]
 
 

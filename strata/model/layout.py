@@ -100,12 +100,14 @@ class PaddedRows:
 
 
 @cache
-def grid_words(type_name: str) -> np.ndarray:
+def grid_words(type_name: str, is_gpu: bool) -> np.ndarray:
     """The type's grid as `strata.kernels.formats.grids` reads it. Most types have none, and get an empty one."""
     reference = getattr(gguf.quants, type_name, None)
     if reference is None or reference.grid_hex is None:
         return np.empty(0, np.uint32)
     reference.init_grid()
+    if is_gpu and not type_name.startswith("IQ1"):
+        return reference.grid.astype(np.uint8).ravel().view(np.uint32)
     ranks = np.searchsorted(reference.grid_map, reference.grid.reshape(reference.grid_shape))
     shifts = np.array([0, 8, 16, 24, 4, 12, 20, 28])[: ranks.shape[1]]
     return (ranks << shifts).sum(axis=1).astype(np.uint32)

@@ -43,7 +43,7 @@ class Matrix:
         stored_rows = (self._num_matrices - 1) * self.num_rows + rounded_up(self.num_rows, _MAX_TILES * LANES)
         self.weights = Buffer(stored_rows * parts[0].row_bytes, self._contents)
         # A kernel never reads a grid or a bias that it lacks, so any address will do for those.
-        words = grid_words(self.weight_type)
+        words = grid_words(self.weight_type, target.is_gpu)
         self.grid = Buffer.holding(words) if words.size else self.weights
         self._bias = self.weights if bias is None else Buffer.holding(bias)
 
@@ -78,7 +78,8 @@ class Matrix:
         if tiling.uses_tile_product(target, self.encoding, width):
             kernel, tiles, num_teams = Kernel.of(f"tiles.{name}", weight_type=self.weight_type), MAX_TEAMS, MAX_TEAMS
         else:
-            tiles, num_segments = tiling.tiles(target, self.weight_type, width), -(-num_blocks * BLOCK // SEGMENT)
+            tiles = tiling.tiles(target, self.weight_type, width, num_tiles * num_pieces * num_jobs)
+            num_segments = -(-num_blocks * BLOCK // SEGMENT)
             num_rounds = -(-num_segments // (MAX_TEAMS if target.is_gpu else 1))
             num_teams = -(-num_segments // num_rounds)
             kernel = Kernel.of(

@@ -12,6 +12,8 @@ CPU_PANEL = 32
 # Few sizes mean few kernels.
 _WINDOWS = 1, 2, 4, 6, MAX_WINDOW
 _SHORT_CHUNK = 64
+# Fewer than these leave a large GPU's cores idle if they go in pairs.
+_FEW_TILES = 256
 
 
 def plan_widths(max_rows: int) -> list[int]:
@@ -46,11 +48,12 @@ def panel_rows(target: Target, encoding: str, width: int) -> int:
     return min(width, CPU_PANEL) if is_rolled(target, encoding, width) else columns(target, encoding, width)
 
 
-def tiles(target: Target, weight_type: str, width: int) -> int:
-    """The tiles that a team multiplies with each load of the input."""
+def tiles(target: Target, weight_type: str, width: int, num_tiles: int) -> int:
+    """The tiles that a team multiplies with each load of the input, when the launch has `num_tiles` in all."""
     if width > MAX_NARROW:
         return target.max_tiles
-    if weight_type in ("Q5_K", "Q6_K"):  # Two tiles of their codes take too many registers.
+    # Two tiles of these codes take too many registers.
+    if weight_type in ("Q5_K", "Q6_K") or num_tiles < _FEW_TILES:
         return 1
     # Looking up a table leaves less time for loading, even at one column.
     return min(2, target.max_tiles) if width > 2 or (width == 1 and weight_type.startswith("IQ4")) else 1

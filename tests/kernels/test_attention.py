@@ -8,6 +8,7 @@ import pytest
 
 from strata.kernels.cell_sizes import RUN, SCALED_VALUES, STRANDS, padded
 from strata.kernels.sizes import PAGE
+from strata.measure.reference import formulas as reference
 from strata.model.attention import Attention
 from strata.model.blocks import NormedProjection
 from strata.model.geometry import Geometry
@@ -17,7 +18,6 @@ from strata.model.pages import Pages
 from strata.model.projection import Projection
 from strata.model.rotation import Rotation
 from strata.model.workspace import Workspace
-from tests import kernel_reference as reference
 from tests.forms import FORMS, OUTER_FORMS, float_tensor, loaded, opened, places, relative_error, same_bits
 
 CHUNK, NUM_SINGLE = 96, 40

@@ -13,7 +13,10 @@ from strata.kernels.formats import grids, k_quants, small_blocks
 
 
 class Format(NamedTuple):
-    """`bits` is the width of a code (8 means signed), and `group` values, 16 or 32, share a scale."""
+    """`bits` is the width of a code (8 means signed), and `group` values, 16 or 32, share a scale.
+
+    `grid_words` is the size of a GPU's grid.
+    """
 
     decode: Any
     block_values: int
@@ -40,9 +43,9 @@ FORMATS = {
     "IQ4_XS": Format(k_quants.decode_iq4_xs, 256, 136, bits=8, group=32, has_offset=False),
     "IQ1_S": Format(grids.decode_iq1_s, 256, 50, bits=8, group=32, has_offset=False, grid_words=2048),
     "IQ1_M": Format(grids.decode_iq1_m, 256, 56, bits=8, group=16, has_offset=False, grid_words=2048),
-    "IQ2_XXS": Format(grids.decode_iq2_xxs, 256, 66, bits=8, group=32, has_offset=False, grid_words=256),
-    "IQ2_XS": Format(grids.decode_iq2_xs, 256, 74, bits=8, group=16, has_offset=False, grid_words=512),
-    "IQ2_S": Format(grids.decode_iq2_s, 256, 82, bits=8, group=16, has_offset=False, grid_words=1024),
+    "IQ2_XXS": Format(grids.decode_iq2_xxs, 256, 66, bits=8, group=32, has_offset=False, grid_words=512),
+    "IQ2_XS": Format(grids.decode_iq2_xs, 256, 74, bits=8, group=16, has_offset=False, grid_words=1024),
+    "IQ2_S": Format(grids.decode_iq2_s, 256, 82, bits=8, group=16, has_offset=False, grid_words=2048),
     "IQ3_XXS": Format(grids.decode_iq3_xxs, 256, 98, bits=8, group=32, has_offset=False, grid_words=256),
     "IQ3_S": Format(grids.decode_iq3_s, 256, 110, bits=8, group=32, has_offset=False, grid_words=512),
 }

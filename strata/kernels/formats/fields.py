@@ -46,6 +46,12 @@ def moved(word: Ints, source: Int, target: Int) -> Ints:
 
 
 @device_func
+def bit_in_each_byte(bits: Ints) -> Ints:
+    """Bits 0 to 3 as the lowest bits of bytes 0 to 3."""
+    return (bits & 15) * 0x00204081 & 0x01010101
+
+
+@device_func
 def centred(scale: Floats, middle: Float) -> Affine:
     """value = scale * (code - middle)"""
     return scale, scale * -middle, scale, scale * -middle

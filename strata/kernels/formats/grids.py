@@ -1,15 +1,18 @@
 """The formats that store indexes into a grid of 4 or 8 magnitudes, with signs apart.
 
-An entry of `grid` is a word of nibbles: the rank of each magnitude, the first four in the bytes' low nibbles and the
-last four in their high ones. A sign goes in a nibble's top bit, and one table look-up then gives eight codes.
+On a CPU, where fetching an entry is what costs, an entry of `grid` is one word of nibbles: the rank of each magnitude,
+the first four in the bytes' low nibbles and the last four in their high ones. A sign goes in a nibble's top bit, and
+one table look-up then gives eight codes. On a GPU, where that look-up costs more, an entry is the magnitudes' bytes.
+IQ1's entries are nibbles on both.
 """
 
 from typing import Any
 
 from numba_dpex import device_func
 
-from strata.kernels.formats.fields import Affine, half_at, word, word_at
+from strata.kernels.formats.fields import Affine, bit_in_each_byte, half_at, word, word_at
 from strata.kernels.lanes import (
+    IS_GPU,
     Bytes,
     Floats,
     Int,
@@ -21,18 +24,6 @@ from strata.kernels.lanes import (
     spread,
     to_float,
 )
-
-
-def _signed_table(magnitudes: tuple[int, ...]) -> Any:
-    positive = (*magnitudes, *[0] * (8 - len(magnitudes)))
-    return nibble_table((*positive, *(-magnitude for magnitude in positive)))
-
-
-_iq2_levels = _signed_table((8, 25, 43))
-_iq3_xxs_levels = _signed_table((4, 12, 20, 28, 36, 44, 52, 62))
-_iq3_s_levels = _signed_table((1, 3, 5, 7, 9, 11, 13, 15))
-# IQ1's grid holds -1, 0 and 1, which the sign shifts by an eighth up or down. These codes count eighths.
-_iq1_levels = nibble_table((-7, 1, 9, 0, 0, 0, 0, 0, -9, -1, 7, 0, 0, 0, 0, 0))
 
 _SIGN_BITS = 0x88888888
 _LAST_SIGN = 0x80000000
@@ -57,6 +48,46 @@ def _even_signs(bits: Ints) -> Ints:
 
 
 @device_func
+def _negated(magnitudes: Ints, ones: Ints) -> Ints:
+    """The bytes where `ones` has a 1. No magnitude is 0, so nothing is borrowed."""
+    return magnitudes - ones ^ ones * 255
+
+
+def _entries(magnitudes: tuple[int, ...], entry_size: int, even: bool) -> Any:
+    """A device function from two indexes and the low bits of `signs` to eight codes. An entry of 8 takes the first."""
+    positive = (*magnitudes, *[0] * (8 - len(magnitudes)))
+    levels = nibble_table((*positive, *(-magnitude for magnitude in positive)))
+    sign_bits = _even_signs if even else _eight_signs
+
+    @device_func
+    def from_ranks(grid: Words, first: Ints, second: Ints, signs: Ints) -> tuple[Ints, Ints]:
+        return levels((grid[first] if entry_size == 8 else grid[first] | grid[second] << 4) | sign_bits(signs))
+
+    @device_func
+    def from_bytes(grid: Words, first: Ints, second: Ints, signs: Ints) -> tuple[Ints, Ints]:
+        low, high = bit_in_each_byte(signs), bit_in_each_byte(signs >> 4 & (7 if even else 15))
+        if even:
+            high |= (low + high) * 0x01010101 & 0x01000000
+        if entry_size == 8:
+            return _negated(grid[2 * first], low), _negated(grid[2 * first + 1], high)
+        return _negated(grid[first], low), _negated(grid[second], high)
+
+    return from_bytes if IS_GPU else from_ranks
+
+
+_iq2_even, _iq2_s = _entries((8, 25, 43), 8, even=True), _entries((8, 25, 43), 8, even=False)
+_iq3_xxs = _entries((4, 12, 20, 28, 36, 44, 52, 62), 4, even=True)
+_iq3_s = _entries((1, 3, 5, 7, 9, 11, 13, 15), 4, even=False)
+
+
+@device_func
+def _iq1(ranks: Ints, is_lowered: Ints) -> tuple[Ints, Ints]:
+    """The ranks stand for -1, 0 and 1, shifted by an eighth up or down. The codes count eighths."""
+    lowest = 0x79797979 - is_lowered * 0x02020202
+    return (ranks << 3 & 0x18181818) + lowest ^ 0x80808080, (ranks >> 1 & 0x18181818) + lowest ^ 0x80808080
+
+
+@device_func
 def _odd_multiple(d: Floats, level: Ints) -> Floats:
     return d * to_float(2 * level + 1)
 
@@ -70,7 +101,8 @@ def _two_scales(d: Floats, first: Ints, second: Ints) -> Affine:
 def decode_iq2_xxs(block: Bytes, part: Int, codes: Registers, grid: Words) -> Affine:
     indexes, rest = word(block, 2 * part), word(block, 2 * part + 1)
     for j in range(4):
-        codes[2 * j], codes[2 * j + 1] = _iq2_levels(grid[indexes >> 8 * j & 255] | _even_signs(rest >> 7 * j))
+        index = indexes >> 8 * j & 255
+        codes[2 * j], codes[2 * j + 1] = _iq2_even(grid, index, index, rest >> 7 * j)
     return _two_scales(half_at(block, 64) * 0.125, rest >> 28, rest >> 28)
 
 
@@ -78,7 +110,7 @@ def decode_iq2_xxs(block: Bytes, part: Int, codes: Registers, grid: Words) -> Af
 def decode_iq2_xs(block: Bytes, part: Int, codes: Registers, grid: Words) -> Affine:
     for j in range(4):
         entry = word(block, 2 * part + j // 2) >> j % 2 * 16
-        codes[2 * j], codes[2 * j + 1] = _iq2_levels(grid[entry & 511] | _even_signs(entry >> 9))
+        codes[2 * j], codes[2 * j + 1] = _iq2_even(grid, entry & 511, entry & 511, entry >> 9)
     levels = word_at(block, 64 + part // 4 * 4) >> part % 4 * 8
     return _two_scales(half_at(block, 72) * 0.125, levels & 15, levels >> 4 & 15)
 
@@ -88,7 +120,7 @@ def decode_iq2_s(block: Bytes, part: Int, codes: Registers, grid: Words) -> Affi
     low, signs, high = word(block, part), word(block, 8 + part), word(block, 16 + part // 4) >> part % 4 * 8
     for j in range(4):
         index = low >> 8 * j & 255 | high << 8 - 2 * j & 0x300
-        codes[2 * j], codes[2 * j + 1] = _iq2_levels(grid[index] | _eight_signs(signs >> 8 * j))
+        codes[2 * j], codes[2 * j + 1] = _iq2_s(grid, index, index, signs >> 8 * j)
     levels = word(block, 18 + part // 4) >> part % 4 * 8
     return _two_scales(half_at(block, 80) * 0.125, levels & 15, levels >> 4 & 15)
 
@@ -98,8 +130,7 @@ def decode_iq3_xxs(block: Bytes, part: Int, codes: Registers, grid: Words) -> Af
     rest = word(block, 16 + part)
     for j in range(4):
         indexes = word(block, 2 * part + j // 2) >> j % 2 * 16
-        ranks = grid[indexes & 255] | grid[indexes >> 8 & 255] << 4
-        codes[2 * j], codes[2 * j + 1] = _iq3_xxs_levels(ranks | _even_signs(rest >> 7 * j))
+        codes[2 * j], codes[2 * j + 1] = _iq3_xxs(grid, indexes & 255, indexes >> 8 & 255, rest >> 7 * j)
     return _two_scales(half_at(block, 96) * 0.25, rest >> 28, rest >> 28)
 
 
@@ -109,7 +140,7 @@ def decode_iq3_s(block: Bytes, part: Int, codes: Registers, grid: Words) -> Affi
     for j in range(4):
         low = word(block, 2 * part + j // 2) >> j % 2 * 16
         first, second = low & 255 | high << 8 - 2 * j & 256, low >> 8 & 255 | high << 7 - 2 * j & 256
-        codes[2 * j], codes[2 * j + 1] = _iq3_s_levels(grid[first] | grid[second] << 4 | _eight_signs(signs >> 8 * j))
+        codes[2 * j], codes[2 * j + 1] = _iq3_s(grid, first, second, signs >> 8 * j)
     level = word_at(block, 104) >> part * 4 & 15
     return _two_scales(half_at(block, 108), level, level)
 
@@ -117,9 +148,8 @@ def decode_iq3_s(block: Bytes, part: Int, codes: Registers, grid: Words) -> Affi
 @device_func
 def decode_iq1_s(block: Bytes, part: Int, codes: Registers, grid: Words) -> Affine:
     low, rest = word(block, part), word(block, 8 + part // 2) >> part % 2 * 16
-    signs = (rest >> 15 & 1) * _SIGN_BITS
     for j in range(4):
-        codes[2 * j], codes[2 * j + 1] = _iq1_levels(grid[low >> 8 * j & 255 | (rest >> 3 * j & 7) << 8] | signs)
+        codes[2 * j], codes[2 * j + 1] = _iq1(grid[low >> 8 * j & 255 | (rest >> 3 * j & 7) << 8], rest >> 15 & 1)
     return _two_scales(half_at(block, 48) * 0.125, rest >> 12 & 7, rest >> 12 & 7)
 
 
@@ -127,8 +157,8 @@ def decode_iq1_s(block: Bytes, part: Int, codes: Registers, grid: Words) -> Affi
 def decode_iq1_m(block: Bytes, part: Int, codes: Registers, grid: Words) -> Affine:
     low, rest = word(block, part), word(block, 8 + part // 2) >> part % 2 * 16
     for j in range(4):
-        signs = (rest >> 4 * j + 3 & 1) * _SIGN_BITS
-        codes[2 * j], codes[2 * j + 1] = _iq1_levels(grid[low >> 8 * j & 255 | (rest >> 4 * j & 7) << 8] | signs)
+        is_lowered = rest >> 4 * j + 3 & 1
+        codes[2 * j], codes[2 * j + 1] = _iq1(grid[low >> 8 * j & 255 | (rest >> 4 * j & 7) << 8], is_lowered)
     # The block's half-precision scale is spread over the top nibbles of four shorts of 3-bit scales.
     first, second = word_at(block, 48), word_at(block, 52)
     d = float_of_half(first >> 12 & 0xF | first >> 24 & 0xF0 | second >> 4 & 0xF00 | second >> 16 & 0xF000)

@@ -2,7 +2,7 @@
 
 from numba_dpex import device_func
 
-from strata.kernels.formats.fields import NIBBLES, Affine, centred, half_at, iq4_levels, word, word_at
+from strata.kernels.formats.fields import NIBBLES, Affine, bit_in_each_byte, centred, half_at, iq4_levels, word, word_at
 from strata.kernels.lanes import (
     Bytes,
     Int,
@@ -16,12 +16,6 @@ from strata.kernels.lanes import (
 
 
 @device_func
-def _bit_in_each_byte(bits: Ints) -> Ints:
-    """Bits 0 to 3 as the lowest bits of bytes 0 to 3."""
-    return (bits & 15) * 0x00204081 & 0x01010101
-
-
-@device_func
 def _unpack_nibbles(block: Bytes, codes: Registers) -> None:
     for j in range(4):
         codes[j] = word(block, j) & NIBBLES
@@ -32,7 +26,7 @@ def _unpack_nibbles(block: Bytes, codes: Registers) -> None:
 def _unpack_five_bits(block: Bytes, codes: Registers) -> None:
     _unpack_nibbles(block, codes)
     for j in range(8):
-        codes[j] |= _bit_in_each_byte(word_at(block, 16) >> 4 * j) << 4
+        codes[j] |= bit_in_each_byte(word_at(block, 16) >> 4 * j) << 4
 
 
 @device_func

@@ -79,8 +79,8 @@ def _nvidia_cards() -> Iterator[Choice]:
     if host.has_nvidia_driver():
         from strata.device.cuda import CudaDevice, find_cards
 
-        for index, (description, num_bytes) in enumerate(find_cards()):
-            yield Choice(f"cuda:{index}", description, num_bytes, TARGETS["nvidia"], partial(CudaDevice, index=index))
+        for index, (description, num_bytes, target) in enumerate(find_cards()):
+            yield Choice(f"cuda:{index}", description, num_bytes, target, partial(CudaDevice, index=index))
 
 
 def _intel_gpus() -> Iterator[Choice]:

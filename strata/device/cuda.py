@@ -12,7 +12,7 @@ from strata.device.cache import kernel_path
 from strata.device.device import Device
 from strata.device.plan import Buffer, Kernel, Launch, Place, argument_words, kernels_of
 from strata.device.ptx import overlapping
-from strata.device.target import TARGETS
+from strata.device.target import TARGETS, Target
 from strata.errors import StrataError
 from strata.kernels.sizes import LANES
 
@@ -31,13 +31,24 @@ def _checked(result: tuple[Any, ...]) -> Any:
     return values[0] if len(values) == 1 else values
 
 
-def find_cards() -> list[tuple[str, int]]:
-    """The name and memory in bytes of each card; none if the driver cannot start."""
+def _generation(card: Any) -> int:
+    major = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
+    return _checked(driver.cuDeviceGetAttribute(major, card))
+
+
+def _target(card: Any) -> Target:
+    return TARGETS["nvidia" if _generation(card) >= _AMPERE else "nvidia-pascal"]
+
+
+def find_cards() -> list[tuple[str, int, Target]]:
+    """The name, memory in bytes and target of each card; none if the driver cannot start."""
     if driver.cuInit(0)[0] != driver.CUresult.CUDA_SUCCESS:
         return []
     cards = [_checked(driver.cuDeviceGet(index)) for index in range(_checked(driver.cuDeviceGetCount()))]
     names = [_checked(driver.cuDeviceGetName(256, card)).partition(b"\0")[0].decode() for card in cards]
-    return [(name, _checked(driver.cuDeviceTotalMem(card))) for name, card in zip(names, cards, strict=True)]
+    return [
+        (name, _checked(driver.cuDeviceTotalMem(card)), _target(card)) for name, card in zip(names, cards, strict=True)
+    ]
 
 
 class CudaDevice(Device):
@@ -45,10 +56,8 @@ class CudaDevice(Device):
 
     def __init__(self, name: str, index: int) -> None:
         card = _checked(driver.cuDeviceGet(index))
-        major = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
-        generation = _checked(driver.cuDeviceGetAttribute(major, card))
-        self.name, self.target = name, TARGETS["nvidia" if generation >= _AMPERE else "nvidia-pascal"]
-        self._overlaps = generation >= _HOPPER and _checked(driver.cuDriverGetVersion()) >= _OVERLAPPING_DRIVER
+        self.name, self.target = name, _target(card)
+        self._overlaps = _generation(card) >= _HOPPER and _checked(driver.cuDriverGetVersion()) >= _OVERLAPPING_DRIVER
         self._owned = ExitStack()
         self.max_buffer_bytes = _checked(driver.cuDeviceTotalMem(card))
         self._context = _checked(driver.cuDevicePrimaryCtxRetain(card))

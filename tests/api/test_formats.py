@@ -165,6 +165,7 @@ def test_a_stop_string_is_named_and_tokens_past_it_are_not_counted(server, claud
     assert reply.usage.output_tokens == len("one END")
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")
 def test_log_probabilities(server, gpt):
     server.engine.script = "aé"
     asked = {"model": "any", "messages": HI, "reasoning_effort": "none", "logprobs": True, "top_logprobs": 2}
@@ -179,6 +180,7 @@ def test_log_probabilities(server, gpt):
     assert (scores.tokens, scores.token_logprobs) == (["a", "\\xc3", "\\xa9"], [-0.5] * 3)
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")
 def test_completions_take_several_prompts_and_choices(server, gpt):
     server.engine.script = "<think>x"
     asked = {"model": "any", "prompt": ["A", "<|im_end|>"], "n": 2, "seed": 5, "echo": True}

@@ -1,6 +1,7 @@
 """The main process's end of one link: bytes out, bytes in, and every way of failing as one error."""
 
 import math
+import re
 import secrets
 import threading
 from collections.abc import Iterable
@@ -17,6 +18,7 @@ from strata.link.transport import LINK_KEY, LINK_METHOD, TOKEN_KEY, WATCH_METHOD
 
 _TICK_S = 0.25
 _CLOSE_S = 1.0
+_WRAPPED_CAUSE = re.compile(r"^Stream removed \((?:\w+:)?(.*?)(?: \(\d+\))?\)$")
 _REFUSALS = grpc.StatusCode.FAILED_PRECONDITION, grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.RESOURCE_EXHAUSTED
 
 
@@ -100,7 +102,8 @@ class Connection:
         if ending.code == grpc.StatusCode.ABORTED:
             return StageLost(printable(ending.details))
         # gRPC puts the root cause last, after the layers that it passed through.
-        cause = printable(ending.details.rpartition(": ")[2] or ending.code.name)
+        root = ending.details.rpartition(": ")[2]
+        cause = printable(_WRAPPED_CAUSE.sub(r"\1", root) or ending.code.name)
         if self._timed_out:
             cause = f"no answer in {timeout_s:g} s"
         if self._has_answered:

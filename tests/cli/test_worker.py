@@ -1,4 +1,5 @@
 import hashlib
+import json
 import signal
 from contextlib import closing
 
@@ -14,8 +15,19 @@ from strata.link.batch import Batch, Span
 from strata.link.connection import Connection
 from strata.link.options import LinkOptions
 from strata.main.remote import connect_stages
+from strata.main.survey import survey_workers
 from strata.worker.stage import StageOptions, describe
-from tests.command_line import PATIENCE_S, TINY, finish, read_log_until, refusal, run_json, started, worker_daemon
+from tests.command_line import (
+    PATIENCE_S,
+    TINY,
+    finish,
+    read_log_until,
+    refusal,
+    run_json,
+    started,
+    strata,
+    worker_daemon,
+)
 
 JOB = "-p", "hello", "-n", 8, "--seed", 1, "--ignore-eos"
 MODEL = open_model(TINY)
@@ -48,6 +60,37 @@ def test_daemons_serve_one_run_after_another(front, back):
     unsplit, *others = (run_json(TINY, *JOB, *placement) for placement in placements)
     for other in others:
         assert (other["tokens"], other["state_hash"]) == (unsplit["tokens"], unsplit["state_hash"])
+
+
+def test_an_open_worker_takes_its_layers_and_the_options_that_it_was_not_given():
+    with worker_daemon(TINY, "--max-context", 100) as worker:
+        (offer,) = survey_workers([worker.address], LinkOptions())
+        assert offer.layers is None and offer.free_bytes > 0 and min(offer.speed.values()) > 0
+        assert offer.options["max_context"] == 100 and "num_slots" not in offer.options
+        with pytest.raises(StrataError, match="--max-context 100 and the main process --max-context 4096"):
+            connect_stages([worker.address], WANTED, [2])
+        wanted = describe(MODEL, StageOptions(max_context=50, num_slots=3, num_checkpoints=2), 2, 4, "main")
+        with closing(connect_stages([worker.address], wanted, [2])[0]) as stage:
+            info = stage.info
+            assert (info.begin, info.max_context, info.num_slots, info.num_checkpoints) == (2, 100, 3, 2)
+
+
+def test_bf16_rows_reach_the_stage_and_come_back_rounded(back):
+    sent = prompt_batch()
+    sent.rows.view(np.uint32)[:] &= 0xFFFF0000
+    with connect(back) as stage:
+        exact = stage.run(sent)
+    with closing(connect_stages([back], WANTED, link=LinkOptions(row_type="bf16"))[0]) as stage:
+        rounded = stage.run(sent)
+    assert not (rounded.view(np.uint32) & 0xFFFF).any()
+    np.testing.assert_allclose(rounded, exact, rtol=2**-8)
+
+
+def test_the_link_benchmark_reports_each_hop(front, back):
+    job = "-p", 16, "-n", 4, "-r", 1, "--remote-stage", f"{front},{back}"
+    report = json.loads(strata("bench", TINY, "--link", "--json", *job).stdout)
+    assert [(hop["address"], hop["bytes_out"]) for hop in report["hops"]] == [(front, 1024), (back, 1024)]
+    assert 0 < report["prompt_tok_s"] < report["stage_limit_tok_s"]
 
 
 @pytest.mark.parametrize(("begin", "words"), [(3, "a gap at [2, 3)"), (1, "overlap at [1, 2)")])
@@ -112,4 +155,4 @@ def test_a_stopped_daemon_leaves_quietly_and_its_main_process_says_so():
         read_log_until(main, "Type a message")
         worker.send_signal(signal.SIGTERM)
         assert "stopped" in finish(worker).stderr
-        assert f"strata: worker {worker.address}: the link was lost" in finish(main, 2, "hello\n").stderr
+        read_log_until(main, f"worker {worker.address}: the link was lost (the worker is shutting down)")

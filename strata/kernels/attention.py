@@ -10,7 +10,7 @@ from typing import Any
 from numba_dpex import device_func, kernel
 
 from strata.kernels.activations import put_block
-from strata.kernels.cell_sizes import RECORD_HEAD, RECORD_PEAK, RECORD_WASTE, RECORD_WEIGHT, RUN, STRANDS, Tile
+from strata.kernels.cell_sizes import RECORD_HEAD, RECORD_PEAK, RECORD_WASTE, RECORD_WEIGHT, RUN, STRANDS, Tile, Tiling
 from strata.kernels.cells import Paging, cell_at
 from strata.kernels.elementary import reciprocal, sigmoid
 from strata.kernels.indexer import candidates
@@ -44,7 +44,7 @@ from strata.kernels.lanes import (
     unit,
     where,
 )
-from strata.kernels.runs import Tiling, join, over_vectors, rescales, run_adder
+from strata.kernels.runs import join, over_vectors, rescales, run_adder
 from strata.kernels.sizes import BLOCK, LANES, ROW_COUNT, ROW_POSITION, ROW_SLOT, ROW_WORDS
 
 # The row's list of chosen blocks, its first candidate, and whether there were too many to take them all.

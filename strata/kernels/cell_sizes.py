@@ -57,3 +57,38 @@ class Tile:
     def key_word_bytes(self) -> int:
         """The size of what is interleaved. Bytes go four at a time."""
         return 2 if self.kv_type == "fp16" else 4
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A group has `teams` teams, each summing `vectors_at_once` vectors for all `heads`.
+
+    Cells are consecutive for `stretch` at least. With `early`, a team has the registers to ask for its values and its
+    keys together.
+    """
+
+    tile: Tile
+    stretch: int
+    heads: int
+    teams: int
+    vectors_at_once: int
+    early: bool
+
+    @property
+    def vectors(self) -> int:
+        return self.tile.head_size // LANES
+
+    @property
+    def own_vectors(self) -> int:
+        """The n-th is vector `team() + n * teams`. One past the last is the last, which two teams then do alike."""
+        return -(-self.vectors // self.teams)
+
+    @property
+    def pitch(self) -> int:
+        """Floats between two vectors' products. An odd number of heads puts neighbouring teams in different banks."""
+        return (self.heads | 1) * LANES
+
+    @property
+    def shared_floats(self) -> int:
+        """For a run: the products, the weights of positions, then the peaks and their sums of weights."""
+        return 2 * self.vectors * self.pitch + self.heads * RUN + 2 * LANES

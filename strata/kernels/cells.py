@@ -1,8 +1,9 @@
 """Writing and reading K/V. A cell is one position of one K/V head, counted through the tiles of all pages.
 
 `Pool` is (the tiles on the device, those in host memory, the number of the first kind). `Paging` is (a slot's pages,
-the number of K/V heads, this one). `listed` is a team's shared list of a run's cells. Cells come in aligned stretches
-of consecutive ones, and only the entry of a stretch's first need be set.
+the number of K/V heads, this one). `Run` is (the pool, the team's list of a run's cells, and the range of them that is
+attended to); cells outside that range may hold anything. A list comes in aligned stretches of consecutive cells, and on
+a CPU only a stretch's first entry is set.
 """
 
 from typing import Any
@@ -12,7 +13,6 @@ from numba_dpex import device_func
 from strata.kernels.cell_sizes import CELL_BYTES, SCALED_VALUES, Tile
 from strata.kernels.elementary import ROUNDER, ROUNDER_BITS
 from strata.kernels.lanes import (
-    IS_GPU,
     Bytes,
     Float,
     Floats,
@@ -30,22 +30,18 @@ from strata.kernels.lanes import (
     lane,
     load,
     load_codes,
-    load_interleaved,
     max_across,
     maximum,
-    own,
     row_at,
-    signed_byte,
-    span,
     spread,
     store,
-    to_float,
     where,
 )
 from strata.kernels.sizes import LANES, PAGE
 
 Pool = tuple[Bytes, Bytes, Int]
 Paging = tuple[Words, Int, Int]
+Run = tuple[Pool, Shared, Int, Int]
 
 FLOAT_VIEWS = {"f32": as_reals, "fp16": as_halves}
 
@@ -57,15 +53,10 @@ def cell_at(paging: Paging, position: Int) -> Int:
 
 
 @device_func
-def _tile_at(pool: Pool, cell: Int, tile_bytes: Int) -> Bytes:
+def tile_at(pool: Pool, cell: Int, tile_bytes: Int) -> Bytes:
     near, far, num_near = pool
     index = cell // LANES
     return row_at(near if index < num_near else far, where(index < num_near, index, index - num_near), tile_bytes)
-
-
-@device_func
-def _held_key(keys: Registers, k: Int) -> Floats:
-    return keys[k]
 
 
 def cell_writers(tile: Tile) -> tuple[Any, Any]:
@@ -76,13 +67,13 @@ def cell_writers(tile: Tile) -> tuple[Any, Any]:
 
     @device_func
     def write_key(pool: Pool, cell: Int, x: Registers) -> None:
-        keys = as_cells(_tile_at(pool, cell, tile_bytes) + keys_start)
+        keys = as_cells(tile_at(pool, cell, tile_bytes) + keys_start)
         for v in range(vectors):
             keys[interleaved_index(keys, cell % LANES, v * LANES + lane())] = x[v]
 
     @device_func
     def write_value(pool: Pool, cell: Int, x: Registers) -> None:
-        values = as_cells(_tile_at(pool, cell, tile_bytes)) + cell % LANES * size
+        values = as_cells(tile_at(pool, cell, tile_bytes)) + cell % LANES * size
         for v in range(vectors):
             store(values, v * LANES, x[v])
 
@@ -99,7 +90,7 @@ def cell_writers(tile: Tile) -> tuple[Any, Any]:
 
     @device_func
     def write_key_codes(pool: Pool, cell: Int, x: Registers) -> None:
-        start = _tile_at(pool, cell, tile_bytes)
+        start = tile_at(pool, cell, tile_bytes)
         for row in range(value_row):
             inverse = write_scale(start, cell, row, x, row * scaled_vectors, scaled_vectors)
             for v in range(row * scaled_vectors, min((row + 1) * scaled_vectors, vectors)):
@@ -108,85 +99,12 @@ def cell_writers(tile: Tile) -> tuple[Any, Any]:
 
     @device_func
     def write_value_codes(pool: Pool, cell: Int, x: Registers) -> None:
-        start = _tile_at(pool, cell, tile_bytes)
+        start = tile_at(pool, cell, tile_bytes)
         inverse = write_scale(start, cell, value_row, x, 0, vectors)
         for v in range(vectors):
             store(start + cell % LANES * size, v * LANES, bits_of(fma(x[v], inverse, ROUNDER)) - ROUNDER_BITS)
 
     return (write_key, write_value) if as_cells else (write_key_codes, write_value_codes)
-
-
-def key_readers(tile: Tile, stretch: int) -> tuple[Any, Any, Any]:
-    """Device functions for 16 listed cells, one to a lane: `keys_of`, `key` and `scales_of`.
-
-    `keys_of(pool, listed, vector, spare)` finds 16 values of each key, and may use 16 `spare` registers for it.
-    `key(found, k)` is the k-th of those, unscaled. `scales_of(pool, listed, row)` is a row of int8's scales.
-    """
-    keys_start, scales_start, tile_bytes = tile.keys_start, tile.scales_start, tile.num_bytes
-    vector_bytes, lane_bytes = LANES * LANES * CELL_BYTES[tile.kv_type], 16 if IS_GPU else tile.key_word_bytes
-    as_cells: Any = FLOAT_VIEWS.get(tile.kv_type)
-
-    @device_func
-    def keys_for(pool: Pool, listed: Shared, owner: Int, vector: Int) -> Bytes:
-        """Moved so that lane `owner` reads its own cell, and the lanes after it the cells after that."""
-        cell = listed[owner]
-        return _tile_at(pool, cell, tile_bytes) + (
-            keys_start + (cell % LANES - owner) * lane_bytes + vector * vector_bytes
-        )
-
-    @device_func
-    def scales_for(pool: Pool, listed: Shared, owner: Int, row: Int) -> Floats:
-        cell = listed[owner]
-        return load(as_reals(_tile_at(pool, cell, tile_bytes) + scales_start), row * LANES + cell % LANES - owner)
-
-    @device_func
-    def float_key(keys: Bytes, k: Int) -> Floats:
-        return load_interleaved(as_cells(keys), k)
-
-    @device_func
-    def coded_key(keys: Bytes, k: Int) -> Floats:
-        return to_float(signed_byte(load_interleaved(as_words(keys), k // 4), k % 4))
-
-    key = float_key if as_cells else coded_key
-
-    @device_func
-    def own_keys_of(pool: Pool, listed: Shared, vector: Int, spare: Registers) -> Registers:
-        keys = keys_for(pool, listed, own(lane()), vector)
-        for k in range(LANES):
-            spare[k] = key(keys, k)
-        return spare
-
-    @device_func
-    def own_scales_of(pool: Pool, listed: Shared, row: Int) -> Floats:
-        return scales_for(pool, listed, own(lane()), row)
-
-    @device_func
-    def tile_keys_of(pool: Pool, listed: Shared, vector: Int, spare: Registers) -> Bytes:
-        return keys_for(pool, listed, 0, vector)
-
-    # A CPU has one pointer for all its lanes, so it reads a vector for each stretch and blends them.
-    @device_func
-    def blended_keys_of(pool: Pool, listed: Shared, vector: Int, spare: Registers) -> Registers:
-        for k in range(LANES):
-            spare[k] = 0.0
-        for first in span(0, LANES, stretch):
-            keys = keys_for(pool, listed, first, vector)
-            for k in range(LANES):
-                spare[k] = where(lane() >= first, key(keys, k), spare[k])
-        return spare
-
-    @device_func
-    def blended_scales_of(pool: Pool, listed: Shared, row: Int) -> Floats:
-        scales = spread(0.0)
-        for first in span(0, LANES, stretch):
-            scales = where(lane() >= first, scales_for(pool, listed, first, row), scales)
-        return scales
-
-    if IS_GPU:
-        return own_keys_of, _held_key, own_scales_of
-    return (
-        (tile_keys_of, key, blended_scales_of) if stretch == LANES else (blended_keys_of, _held_key, blended_scales_of)
-    )
 
 
 def value_readers(tile: Tile) -> tuple[Any, Any]:
@@ -199,7 +117,7 @@ def value_readers(tile: Tile) -> tuple[Any, Any]:
 
     @device_func
     def values_of(pool: Pool, cell: Int) -> Bytes:
-        return _tile_at(pool, cell, tile_bytes) + cell % LANES * cell_bytes
+        return tile_at(pool, cell, tile_bytes) + cell % LANES * cell_bytes
 
     @device_func
     def float_value(values: Bytes, i: Int) -> Floats:

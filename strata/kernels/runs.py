@@ -8,14 +8,14 @@ result is a peak and a sum of weights, each with a lane for every head, and the 
 """
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 from numba_dpex import device_func
 
-from strata.kernels.cell_sizes import RUN, SCALED_VALUES, Tile
-from strata.kernels.cells import Pool, key_readers, value_readers
+from strata.kernels.cell_sizes import RUN, Tiling
+from strata.kernels.cells import Run, value_readers
 from strata.kernels.elementary import ROUNDER, exp2, power_of_two
+from strata.kernels.key_products import key_multiplier
 from strata.kernels.lanes import (
     IS_GPU,
     Floats,
@@ -31,9 +31,7 @@ from strata.kernels.lanes import (
     max_across,
     maximum,
     minimum,
-    pin_loads,
     span,
-    spread,
     store,
     sum_across,
     team,
@@ -42,45 +40,8 @@ from strata.kernels.lanes import (
 )
 from strata.kernels.sizes import LANES
 
-# The pool, the team's list of the run's cells, and the range of them that is attended to. The rest may hold anything.
-Run = tuple[Pool, Shared, Int, Int]
 # A GPU's sums must be registers, and a CPU's would make too much code.
 over_vectors = range if IS_GPU else span
-
-
-@dataclass(frozen=True)
-class Tiling:
-    """A group has `teams` teams, each summing `vectors_at_once` vectors for all `heads`.
-
-    Cells are consecutive for `stretch` at least. With `early`, a team has the registers to ask for its values and its
-    keys together.
-    """
-
-    tile: Tile
-    stretch: int
-    heads: int
-    teams: int
-    vectors_at_once: int
-    early: bool
-
-    @property
-    def vectors(self) -> int:
-        return self.tile.head_size // LANES
-
-    @property
-    def own_vectors(self) -> int:
-        """The n-th is vector `team() + n * teams`. One past the last is the last, which two teams then do alike."""
-        return -(-self.vectors // self.teams)
-
-    @property
-    def pitch(self) -> int:
-        """Floats between two vectors' products. An odd number of heads puts neighbouring teams in different banks."""
-        return (self.heads | 1) * LANES
-
-    @property
-    def shared_floats(self) -> int:
-        """What `run_adder` needs: the products, the weights of positions, then the peaks and their sums of weights."""
-        return 2 * self.vectors * self.pitch + self.heads * RUN + 2 * LANES
 
 
 @device_func
@@ -101,37 +62,6 @@ def join(totals: Registers, peaks: Floats, weights: Floats, factors: Shared) -> 
     team_barrier()
 
 
-def _key_multiplier(tiling: Tiling) -> Any:
-    heads, size, pitch, second_start = tiling.heads, tiling.tile.head_size, tiling.pitch, tiling.vectors * tiling.pitch
-    (keys_of, key, scales_of), is_coded = key_readers(tiling.tile, tiling.stretch), tiling.tile.num_scales > 0
-    together = 4 if IS_GPU else 1
-
-    @device_func
-    def multiply_keys(products: Shared, queries: Shared, run: Run, vector: Int) -> None:
-        pool, listed, _, _ = run
-        first_keys = keys_of(pool, listed, vector, float_registers(LANES))
-        second_keys = keys_of(pool, listed + LANES, vector, float_registers(LANES))
-        first_scale = second_scale = spread(1.0)
-        if is_coded:
-            row = vector * LANES // SCALED_VALUES
-            first_scale, second_scale = scales_of(pool, listed, row), scales_of(pool, listed + LANES, row)
-        pin_loads()
-        first, second = float_registers(heads), float_registers(heads)
-        for head in range(heads):
-            first[head] = second[head] = 0.0
-        for i in range(0, LANES, together):
-            for head in range(heads):
-                for k in range(i, i + together):
-                    query = load_packed(queries + vector * LANES, head * size + k)
-                    first[head] = fma(key(first_keys, k), query, first[head])
-                    second[head] = fma(key(second_keys, k), query, second[head])
-        for head in range(heads):
-            store(products + vector * pitch, head * LANES, first[head] * first_scale)
-            store(products + vector * pitch, second_start + head * LANES, second[head] * second_scale)
-
-    return multiply_keys
-
-
 def _weigher(tiling: Tiling) -> Any:
     vectors, pitch = tiling.vectors, tiling.pitch
 
@@ -143,7 +73,7 @@ def _weigher(tiling: Tiling) -> Any:
         return where(where(index < run[2], run[3], index) < run[3], total, -math.inf)
 
     @device_func
-    def weigh(odds: Shared, totals: Shared, products: Shared, run: Run, scales: Any, head: Int) -> None:
+    def weigh(odds: Shared, totals: Shared, products: Shared, run: Run, scales: Registers, head: Int) -> None:
         first = scores(products + head * LANES, lane(), run)
         second = scores(products + head * LANES + vectors * pitch, lane() + LANES, run)
         peak = (max_across(maximum(first, second)) + ROUNDER) - ROUNDER
@@ -203,20 +133,16 @@ def run_adder(tiling: Tiling) -> Any:
     """
     heads, teams, at_once, early = tiling.heads, tiling.teams, tiling.vectors_at_once, tiling.early
     own_vectors, last, num_parts = tiling.own_vectors, tiling.vectors - 1, tiling.heads * tiling.vectors_at_once
-    multiply_keys, weigh, (fetch, add) = _key_multiplier(tiling), _weigher(tiling), _value_summers(tiling)
-    scales_of, value_row = key_readers(tiling.tile, tiling.stretch)[2], tiling.tile.num_scales - 1
-    odds_start, is_coded = 2 * tiling.vectors * tiling.pitch, tiling.tile.num_scales > 0
+    multiply_keys, weigh, (fetch, add) = key_multiplier(tiling), _weigher(tiling), _value_summers(tiling)
+    odds_start = 2 * tiling.vectors * tiling.pitch
 
     @device_func
     def add_run(partial: Registers, sums: Registers, queries: Shared, room: Shared, factors: Shared, run: Run) -> None:
         odds, totals, fetched = room + odds_start, room + odds_start + heads * RUN, float_registers(RUN)
-        scales = spread(1.0), spread(1.0)
-        if is_coded:
-            scales = scales_of(run[0], run[1], value_row), scales_of(run[0], run[1] + LANES, value_row)
+        scales = float_registers(2)
         if early:
             fetch(fetched, run, team())
-        for n in over_vectors(own_vectors):
-            multiply_keys(room, queries, run, minimum(team() + n * teams, last))
+        multiply_keys(room, scales, queries, run)
         group_barrier()
         for head in span(team(), heads, teams):
             weigh(odds, totals, room, run, scales, head)

@@ -7,10 +7,7 @@ import numpy as np
 from strata.device.device import Device
 from strata.device.plan import Buffer, Place
 from strata.kernels.cell_sizes import NO_WINDOW
-from strata.kernels.sizes import LANES, PAGE
-
-# A CPU reads whole vectors, which may begin at a page's last word.
-_SLACK_BYTES = 4 * LANES
+from strata.kernels.sizes import PAGE
 
 
 def count_pages(num_slots: int, max_context: int, num_checkpoints: int, cache_tokens: int, page_size: int) -> int:
@@ -23,9 +20,9 @@ class Pool:
 
     def __init__(self, page_bytes: int, num_pages: int, num_near: int) -> None:
         self.page_bytes, self.num_near = page_bytes, num_near
-        self.near = Buffer(num_near * page_bytes + _SLACK_BYTES)
+        self.near = Buffer(num_near * page_bytes)
         far_bytes = (num_pages - num_near) * page_bytes
-        self.far = Buffer(far_bytes + _SLACK_BYTES, in_host=True) if far_bytes else None
+        self.far = Buffer(far_bytes, in_host=True) if far_bytes else None
 
     def at(self, page: int) -> Place:
         if self.far and page >= self.num_near:

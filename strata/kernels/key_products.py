@@ -1,0 +1,169 @@
+"""The products of a run's keys with a few queries, for each vector of 16 values apart, with a lane to a position."""
+
+from typing import Any
+
+from numba_dpex import device_func
+
+from strata.kernels.cell_sizes import CELL_BYTES, SCALED_VALUES, Tile, Tiling
+from strata.kernels.cells import FLOAT_VIEWS, Pool, Run, tile_at
+from strata.kernels.lanes import (
+    IS_GPU,
+    Bytes,
+    Floats,
+    Int,
+    Registers,
+    Shared,
+    as_reals,
+    as_words,
+    float_registers,
+    fma,
+    lane,
+    load,
+    load_interleaved,
+    load_packed,
+    minimum,
+    own,
+    pin_loads,
+    prefetch,
+    signed_byte,
+    span,
+    spread,
+    store,
+    team,
+    to_float,
+)
+from strata.kernels.sizes import LANES
+from strata.kernels.stack import move, spare_bytes
+
+_LINE_BYTES = 64
+
+
+def key_multiplier(tiling: Tiling) -> Any:
+    """A device function of (products, two registers, queries, run) that does the team's vectors.
+
+    `products` is (the run's two halves, vectors, `tiling.pitch`). The registers get each half's scales of the values.
+    """
+    return (_by_lanes if IS_GPU else _by_tiles)(tiling)
+
+
+def _readers(tile: Tile) -> tuple[Any, Any]:
+    """`key(start, vector, k)` is value k of a vector of a tile's keys, unscaled. A float's `scale` is 1."""
+    keys_start, scales_start, vector_bytes = (
+        tile.keys_start,
+        tile.scales_start,
+        LANES * LANES * CELL_BYTES[tile.kv_type],
+    )
+    as_cells: Any = FLOAT_VIEWS.get(tile.kv_type)
+
+    @device_func
+    def float_key(start: Bytes, vector: Int, k: Int) -> Floats:
+        return load_interleaved(as_cells(start + keys_start + vector * vector_bytes), k)
+
+    @device_func
+    def no_scale(start: Bytes, row: Int) -> Floats:
+        return spread(1.0)
+
+    @device_func
+    def coded_key(start: Bytes, vector: Int, k: Int) -> Floats:
+        word = load_interleaved(as_words(start + keys_start + vector * vector_bytes), k // 4)
+        return to_float(signed_byte(word, k % 4))
+
+    @device_func
+    def scale(start: Bytes, row: Int) -> Floats:
+        return load(as_reals(start + scales_start), row * LANES)
+
+    return (float_key, no_scale) if as_cells else (coded_key, scale)
+
+
+def _by_lanes(tiling: Tiling) -> Any:
+    """On a GPU each lane finds its own cell, and one load of a query serves both halves."""
+    heads, size, pitch, second_start = tiling.heads, tiling.tile.head_size, tiling.pitch, tiling.vectors * tiling.pitch
+    (key, scale), tile_bytes, value_row = _readers(tiling.tile), tiling.tile.num_bytes, tiling.tile.num_scales - 1
+    own_vectors, teams, last = tiling.own_vectors, tiling.teams, tiling.vectors - 1
+
+    @device_func
+    def own_tile(pool: Pool, listed: Shared, lane_bytes: Int) -> Bytes:
+        """Moved so that this lane finds its cell in its own place, where lanes lie `lane_bytes` apart."""
+        cell = listed[own(lane())]
+        return tile_at(pool, cell, tile_bytes) + (cell % LANES - own(lane())) * lane_bytes
+
+    @device_func
+    def multiply(products: Shared, value_scales: Registers, queries: Shared, run: Run) -> None:
+        pool, listed, _, _ = run
+        first_tile, second_tile = own_tile(pool, listed, 16), own_tile(pool, listed + LANES, 16)
+        first_scales, second_scales = own_tile(pool, listed, 4), own_tile(pool, listed + LANES, 4)
+        value_scales[0], value_scales[1] = scale(first_scales, value_row), scale(second_scales, value_row)
+        first_keys, second_keys = float_registers(LANES), float_registers(LANES)
+        first, second = float_registers(heads), float_registers(heads)
+        for n in range(own_vectors):
+            vector = minimum(team() + n * teams, last)
+            for k in range(LANES):
+                first_keys[k], second_keys[k] = key(first_tile, vector, k), key(second_tile, vector, k)
+            row = vector * LANES // SCALED_VALUES
+            first_scale, second_scale = scale(first_scales, row), scale(second_scales, row)
+            pin_loads()
+            for head in range(heads):
+                first[head] = second[head] = 0.0
+            for i in range(0, LANES, 4):
+                for head in range(heads):
+                    for k in range(i, i + 4):
+                        query = load_packed(queries + vector * LANES, head * size + k)
+                        first[head] = fma(first_keys[k], query, first[head])
+                        second[head] = fma(second_keys[k], query, second[head])
+            for head in range(heads):
+                store(products + vector * pitch, head * LANES, first[head] * first_scale)
+                store(products + vector * pitch, second_start + head * LANES, second[head] * second_scale)
+
+    return multiply
+
+
+def _by_tiles(tiling: Tiling) -> Any:
+    """A CPU has one pointer for all its lanes, so it first copies cells that lie apart into a tile of their own."""
+    tile, heads, vectors, pitch, stretch = tiling.tile, tiling.heads, tiling.vectors, tiling.pitch, tiling.stretch
+    (key, scale), size, value_row = _readers(tile), tile.head_size, tile.num_scales - 1
+    keys_start, scales_start, tile_bytes, word_bytes = (
+        tile.keys_start,
+        tile.scales_start,
+        tile.num_bytes,
+        tile.key_word_bytes,
+    )
+    vector_bytes = keys_start // vectors
+    key_bytes, scale_bytes, row_bytes = stretch * word_bytes, stretch * 4, LANES * word_bytes
+
+    @device_func
+    def keys_together(pool: Pool, listed: Shared, spare: Bytes) -> Bytes:
+        misfit = listed[0] % LANES
+        for first in range(stretch, LANES, stretch):
+            misfit |= listed[first] ^ (listed[0] + first)
+        if stretch == LANES or misfit == 0:
+            return tile_at(pool, listed[0], tile_bytes)
+        for first in span(0, LANES, stretch):
+            source, place = tile_at(pool, listed[first], tile_bytes), listed[first] % LANES
+            for row in span(keys_start, scales_start, 4 * row_bytes):
+                for n in range(4):
+                    at = row + n * row_bytes
+                    move(spare + first * word_bytes + at, source + place * word_bytes + at, key_bytes)
+            for row in range(scales_start, tile_bytes, 4 * LANES):
+                move(spare + first * 4 + row, source + place * 4 + row, scale_bytes)
+        return spare
+
+    @device_func
+    def multiply(products: Shared, value_scales: Registers, queries: Shared, run: Run) -> None:
+        spare, sums = spare_bytes(tile_bytes), float_registers(heads)
+        for half in span(2):
+            keys = keys_together(run[0], run[1] + half * LANES, spare)
+            value_scales[half] = scale(keys, value_row)
+            for vector in span(vectors):
+                # The values are read across their rows, which a processor does not foresee.
+                for line in range(0, vector_bytes, _LINE_BYTES):
+                    prefetch(keys + vector * vector_bytes, line)
+                for head in range(heads):
+                    sums[head] = 0.0
+                for k in range(LANES):
+                    for head in range(heads):
+                        sums[head] = fma(key(keys, vector, k), (queries + vector * LANES)[head * size + k], sums[head])
+                out = products + (half * vectors + vector) * pitch
+                for head in range(heads):
+                    store(out, head * LANES, sums[head] * scale(keys, vector * LANES // SCALED_VALUES))
+
+    return multiply

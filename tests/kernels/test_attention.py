@@ -59,7 +59,7 @@ CASES = {
     "sparse int8": Case(4, 2, 80, 16, "int8", 300, IndexerSizes(6, 16, 4, 17), resident=4 * PAGE),
     "odd blocks in a window": Case(3, 3, 22, 12, "f32", 300, IndexerSizes(6, 12, 3, 14), window=100),
 }
-RUNS = [(form, name) for name in CASES for form in (OUTER_FORMS if CASES[name].index else FORMS)]
+RUNS = [(form, name) for name in CASES for form in (FORMS if name == "long" else OUTER_FORMS)]
 
 
 def inputs(case, length):

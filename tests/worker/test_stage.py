@@ -1,7 +1,8 @@
 """A stage on the CPU device. Whatever shape the batches take, its rows must be those of the plainest run."""
 
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ import pytest
 from strata.device.choice import open_device
 from strata.errors import StrataError
 from strata.kernels.sizes import MAX_UNCERTAIN_ROWS
-from strata.link.batch import Span
+from strata.link.batch import Batch, Span
 from strata.main.head import Head
 from strata.measure.random_weights import random_tensor
 from strata.measure.synth import synthetic_model
@@ -108,6 +109,24 @@ def test_a_restored_checkpoint_goes_on_as_the_slot_would_have(model, stage, plai
     stage.run(replace(batch_of(model, {2: first}, Span(2, length, 0, 0, 0, restore=1)), forget=(2,)))
     whole(plain, model, first[:length])
     assert stage.digests(2) == plain.digests(0)
+
+
+def test_int8_gives_the_same_bits_across_a_split_any_width_and_a_checkpoint():
+    model, options = Model(synthetic_model("flash-tiny")), StageOptions(CONTEXT, NUM_SLOTS, 70, "int8")
+    tokens = np.random.default_rng(0).integers(512, size=CONTEXT).tolist()
+    with ExitStack() as cleanup:
+        single, front, back = (
+            cleanup.enter_context(closing(DeviceStage(model, open_device("cpu"), options, *layers)))
+            for layers in ((0, 4), (0, 3), (3, 4))
+        )
+        rows = []
+        # Each piece goes on from a checkpoint of the one before, in another slot.
+        for n, (start, stop) in enumerate(pairwise([0, 1, 4, 12, 63, 65, 140, 141, 143, CONTEXT])):
+            count = stop - start
+            span = Span(n % NUM_SLOTS, start, count, count, count, restore=min(n, 1), save=1)
+            rows.append(back.run(Batch((span,), front.run(batch_of(model, [tokens] * NUM_SLOTS, span)))))
+        assert same_bits(np.concatenate(rows), whole(single, model, tokens))
+        assert front.digests(span.slot) + back.digests(span.slot) == single.digests(0)
 
 
 def test_a_timed_pass_gives_the_same_rows_and_names_its_kernels(model, plain):

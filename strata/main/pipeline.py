@@ -56,8 +56,8 @@ class Pipeline:
         assert stages
         self.stages = tuple(stages)
         self.links = [cast("RemoteStage", stage) if hasattr(stage, "send") else None for stage in stages]
-        # A worker's next batch crosses the link while it computes.
-        self.depth = sum(2 if link else 1 for link in self.links)
+        # While a worker computes, one batch crosses the link to it and another comes back.
+        self.depth = sum(3 if link else 1 for link in self.links)
         self.totals, self.window_totals = [Times() for _ in stages], [Times() for _ in stages]
         self.recent_compute_s, self.recent_link_s = [0.0] * len(stages), [0.0] * len(stages)
         self._flights: deque[_Flight] = deque()

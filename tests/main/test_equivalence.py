@@ -282,7 +282,7 @@ def test_a_trained_draft_layer_gives_the_same_counts_on_any_split():
     )
     prompts = json.loads(fixture_path("qwen4exp-trained/prompts.json").read_text())
     results = []
-    for placement in ({"num_local_workers": 0}, {"num_local_workers": 2, "layer_split": (3, 6)}):
+    for placement in ({"num_local_workers": 0}, {"num_local_workers": 1, "layer_split": (3,)}):
         with open_engine(DraftOptions(4, mtp=sidecar), 1, 1024, str(model), **placement) as engine:
             stop_ids = Tokenizer(engine.model.file.metadata).stop_ids
             outcomes = [outcome(engine.submit(request(p["tokens"], 128, GREEDY, stop_ids=stop_ids))) for p in prompts]

@@ -51,7 +51,7 @@ def test_an_abandoned_stream_reads_little_ahead_and_finishes_what_it_took(pipeli
     stream.close()
     list(pipeline.stream(()))
     num_taken = next(positions)
-    assert num_taken <= 5
+    assert num_taken <= pipeline.depth
     whole = StandInStage()
     expected = [whole.run(chunk(position, 1)) for position in range(num_taken + 1)]
     np.testing.assert_array_equal(run(pipeline, chunk(num_taken, 1)), expected[-1])

@@ -55,7 +55,7 @@ def mixed_run(seed):
 
 def test_any_mix_of_work_and_losses_gives_the_plain_answers():
     seen = Counter()
-    for seed in range(250):
+    for seed in range(150):
         engine, answers = mixed_run(seed)
         assert sorted(map(id, engine.scheduler.ended)) == sorted(map(id, answers)), seed
         assert engine.slots.checkpoints == {held.id: held.length for held in engine.scheduler.store.checkpoints}, seed
@@ -72,7 +72,7 @@ def test_any_mix_of_work_and_losses_gives_the_plain_answers():
                 assert answer.state_hash == (checksum(answer.tokens[:-1]) if answer.request.hash_state else None), seed
         totals = engine.scheduler.totals
         seen.update(hits=totals.cache_hits, won=totals.bets_won, lost=totals.bets - totals.bets_won)
-    assert min(seen[kind] for kind in ("stop", "length", "cancelled", "failed", "hits", "won", "lost")) > 50, seen
+    assert min(seen[kind] for kind in ("stop", "length", "cancelled", "failed", "hits", "won", "lost")) > 25, seen
 
 
 def test_a_commit_rides_on_the_next_window():

@@ -14,7 +14,7 @@ def _prefill(text: str) -> int:
 
 
 def add_stage(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("stage", conflict_handler="resolve").add_argument
+    add = parser.add_argument_group("stage").add_argument
     add(
         "--device",
         default="auto",

@@ -12,7 +12,7 @@ from strata.errors import StageLost, StrataError, printable
 from strata.link.address import Address
 from strata.link.credentials import channel_credentials, token_bytes
 from strata.link.options import LinkOptions
-from strata.link.stream import Channel, StreamEnded
+from strata.link.stream import Channel, Metadata, StreamEnded
 from strata.link.tls_faults import tls_fault
 from strata.link.transport import LINK_KEY, LINK_METHOD, TOKEN_KEY, WATCH_METHOD, channel_options
 
@@ -33,7 +33,7 @@ class Connection:
         self.address = address
         self.lost: str | None = None
         self._tls_folder = options.tls_folder
-        metadata = {TOKEN_KEY: token_bytes(options.token), LINK_KEY: secrets.token_hex(8)}
+        metadata: Metadata = {TOKEN_KEY: token_bytes(options.token), LINK_KEY: secrets.token_hex(8)}
         # The scheme keeps a host called "unix" from being read as one.
         target, credentials = f"dns:///{address}", channel_credentials(options.tls_folder)
         self._channel = Channel(target, channel_options(options.silence_s), credentials)

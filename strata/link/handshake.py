@@ -93,10 +93,10 @@ def chain_ranges(
         order = ",".join(str(next(in_order)[0] if held else address) for address, held in workers)
         raise StrataError(f"the workers are in the wrong order: {found}. Use --remote-stage {order}.")
     ranges = split_ranges(layer_split, len(workers), num_layers) if layer_split else _filled(workers, num_layers)
-    for (address, held), (begin, end) in zip(workers, ranges, strict=True):
-        if held and held != (begin, end):
+    for (address, own), (begin, end) in zip(workers, ranges, strict=True):
+        if own and own != (begin, end):
             raise StrataError(
-                f"worker {address} has {_layers(held)}, but --layer-split gives it [{begin}, {end}). "
+                f"worker {address} has {_layers(own)}, but --layer-split gives it [{begin}, {end}). "
                 f"Start it with --stage-begin {begin} --stage-end {end}, or change --layer-split."
             )
     _check_joints([(address, layers) for (address, _), layers in zip(workers, ranges, strict=True)], num_layers)

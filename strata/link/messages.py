@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from operator import attrgetter
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -42,7 +42,7 @@ def parse(envelope: type[_Envelope], data: bytes) -> _Envelope:
 
 
 def encode_hello(envelope: type[_Envelope], hello: Hello) -> bytes:
-    values = vars(hello) | {"stage": pb.StageInfo(**vars(hello.stage))}
+    values: dict[str, Any] = vars(hello) | {"stage": pb.StageInfo(**vars(hello.stage))}
     return envelope(hello=pb.Hello(protocol_version=PROTOCOL_VERSION, **values)).SerializeToString()
 
 

@@ -14,7 +14,7 @@ from strata.errors import StrataError
 PIECE_BYTES = 1 << 20
 
 _FLOAT = np.dtype("<f4")
-_WIRE_TYPES = {"f32": _FLOAT, "bf16": np.dtype("<u2")}
+_WIRE_TYPES: dict[str, np.dtype] = {"f32": _FLOAT, "bf16": np.dtype("<u2")}
 
 
 def pieces(rows: np.ndarray, row_type: str) -> Iterator[bytes]:

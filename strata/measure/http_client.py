@@ -13,7 +13,7 @@ _POLL_S = 0.02
 
 def _ask(port: int, path: str, body: dict[str, Any] | None = None) -> HTTPResponse:
     connection = HTTPConnection("127.0.0.1", port)
-    connection.request("POST" if body else "GET", path, body and json.dumps(body), {"Connection": "close"})
+    connection.request("POST" if body else "GET", path, json.dumps(body) if body else None, {"Connection": "close"})
     response = connection.getresponse()
     if response.status != 200:
         raise StrataError(f"The benchmark's request for {path} was refused: {response.read().decode()}")

@@ -5,7 +5,8 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from strata.main.request import QueueFull, Unavailable
+from strata.main.generation import Generation
+from strata.main.request import GenerationFailed, QueueFull, Request, Unavailable
 from tests.scripted_server import PATIENCE_S, WRITE, ask, fetch, scripted_server
 
 CHAT, MESSAGES, RESPONSES, COMPLETIONS = "/v1/chat/completions", "/v1/messages", "/v1/responses", "/v1/completions"
@@ -111,6 +112,13 @@ def test_the_engine_s_refusals_say_when_to_come_back(server, monkeypatch, stream
     with fetch(server.url + MESSAGES, HI | {"stream": stream}) as response:
         assert (response.status, response.headers["Retry-After"]) == (status, retry)
         assert json.load(response)["error"] == {"type": kind, "message": str(error)}
+
+
+def test_a_failed_generation_is_a_500_that_says_why(server, monkeypatch):
+    failed = Generation(Request([1], 1))
+    failed.deliver([GenerationFailed("the logits are not finite")])
+    monkeypatch.setattr(server.engine, "submit", lambda request: failed)
+    assert ask(server.url + CHAT, HI, 500)["error"]["message"] == "the logits are not finite"
 
 
 def test_health_follows_the_engine(server, monkeypatch):

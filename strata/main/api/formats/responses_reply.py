@@ -99,7 +99,10 @@ class ResponsesWriter:
     def _extend(self, kind: _TextKind, text: str, **more: list[Json]) -> Iterator[Event]:
         if self._text_kind != kind:
             item: Json = {"id": new_id(kind.id_prefix), "type": kind.item, kind.list_key: []}
-            item |= {"role": "assistant"} if kind is _ANSWER else {"summary": []}
+            if kind is _ANSWER:
+                item["role"] = "assistant"
+            else:
+                item["summary"] = []
             yield from self._begin_item(item)
             self._text_kind = kind
             part: Json = {"type": kind.part, "text": ""}

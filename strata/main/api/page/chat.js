@@ -14,11 +14,18 @@ function addTurn(role) {
   return turn;
 }
 
+function withInlineCode(text) {
+  return text.split(/`([^`\n]+)`/).map((part, index) =>
+    index % 2 ? Object.assign(document.createElement("code"), { textContent: part }) : part,
+  );
+}
+
 // What stands between fences is set as code.
 function showText(turn, text) {
   const blocks = text.split(/^ *```[\w+#-]*$/m).map((part, index) => {
     const block = document.createElement(index % 2 ? "pre" : "p");
-    block.textContent = part.replace(/^\n+|\n+$/g, "");
+    const trimmed = part.replace(/^\n+|\n+$/g, "");
+    block.append(...(index % 2 ? [trimmed] : withInlineCode(trimmed)));
     return block;
   });
   turn.querySelector(".text").replaceChildren(...blocks.filter((block) => block.textContent));

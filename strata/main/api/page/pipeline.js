@@ -28,7 +28,7 @@ function describeStage(stage, index) {
     colour: index % NUM_COLOURS,
     device: stage.device,
     memory: size(stage.memory_bytes),
-    place: stage.address ? `worker ${stage.address}` : "main process",
+    place: stage.address ?? "main process",
     times: [["compute", stage.window_compute_s], ["link", stage.window_link_s]],
     isLost: Boolean(stage.lost),
   };

@@ -3,4 +3,4 @@
 set -eu
 cd "$(dirname "$(readlink -f "$0")")"
 scripts/setup.sh dev
-exec .venv/bin/pytest "$@"
+exec .venv/bin/pytest --numprocesses auto --maxprocesses 4 --dist loadfile "$@"

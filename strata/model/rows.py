@@ -5,6 +5,9 @@ from abc import ABC, abstractmethod
 
 import numpy as np
 
+# The most that one page fault maps.
+_MAPPED_TOGETHER = 2 << 20
+
 
 class RowSource(ABC):
     """Serves as a tensor's `read_rows`."""
@@ -26,7 +29,12 @@ class MappedRows(RowSource):
 
     def __call__(self, start: int, stop: int) -> np.ndarray:
         assert 0 <= start <= stop <= len(self._rows), f"rows [{start}, {stop}) of {len(self._rows)}"
-        return self._rows[start:stop]
+        rows = self._rows[start:stop].copy()
+        # Pages that stayed mapped would count as this process's memory, which would then grow with the weights.
+        first = (self._offset + start * self._row_bytes) // _MAPPED_TOGETHER * _MAPPED_TOGETHER
+        if rows.size:
+            self._data.madvise(mmap.MADV_DONTNEED, first, rows.size + 2 * _MAPPED_TOGETHER)
+        return rows
 
     def pick(self, rows: np.ndarray) -> np.ndarray:
         # Left to page faults, a table on disk would be read one row at a time, each with its whole neighbourhood.

@@ -1,7 +1,6 @@
 """An NVIDIA card, through the driver alone: it compiles our PTX and replays a plan as a graph."""
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import Any
 
@@ -90,10 +89,9 @@ class CudaDevice(Device):
 
     def prepare(self, launches: Sequence[Launch]) -> Callable[[], None]:
         self._enter()
-        # The driver compiles whatever PTX it has not seen before.
-        missing = [kernel for kernel in kernels_of(launches) if kernel not in self._functions]
-        with ThreadPoolExecutor(initializer=self._enter) as pool:
-            self._functions.update(zip(missing, pool.map(self._load, missing), strict=True))
+        self._functions |= {
+            kernel: self._load(kernel) for kernel in kernels_of(launches) if kernel not in self._functions
+        }
         functions = [self._functions[launch.kernel] for launch in launches]
         mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
         _checked(driver.cuStreamBeginCapture(self._stream, mode))

@@ -32,8 +32,8 @@ from strata.kernels.lanes import (
     team,
     to_float,
 )
+from strata.kernels.lanes.stack import move, spare_bytes
 from strata.kernels.sizes import LANES
-from strata.kernels.stack import move, spare_bytes
 
 _LINE_BYTES = 64
 

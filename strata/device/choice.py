@@ -50,13 +50,12 @@ def choose(name: str) -> Choice:
     """The device called `name`; for "auto", the largest NVIDIA card, else the largest Intel GPU, else the CPU."""
     if "," in name:
         raise StrataError(f"A worker or a head has one device, not the list {name!r}. Start a worker for each.")
-    found: list[Choice] = []
-    for find in _FINDERS:
-        choices = list(find())
-        found += choices
-        wanted = [choice for choice in choices if choice.name == name or (name == "auto" and choice.rank)]
-        if wanted:
-            return max(wanted, key=lambda choice: choice.rank)
+    for find, backends in _FINDERS.items():
+        if name == "auto" or name.partition(":")[0] in backends:
+            wanted = [choice for choice in find() if choice.name == name or (name == "auto" and choice.rank)]
+            if wanted:
+                return max(wanted, key=lambda choice: choice.rank)
+    found = all_choices()
     listing = ", ".join(choice.title for choice in found)
     # Intel's CPU runtime fails to start from such a path, and says nothing.
     remedy = f"Use one of {listing}." if found else "Install Strata under a path with no space, or a GPU's driver."
@@ -111,4 +110,4 @@ def _cpu_forms() -> Iterator[Choice]:
                 yield Choice(f"cpu:{form}", description, 0, target, opener)
 
 
-_FINDERS = _nvidia_cards, _intel_gpus, _cpu_forms
+_FINDERS = {_nvidia_cards: ["cuda"], _intel_gpus: ["level_zero", "opencl"], _cpu_forms: ["cpu"]}

@@ -114,8 +114,11 @@ class RemoteStage:
             pieces = messages.encode_batch(batch, self._answer, timed)
         except StrataError as error:
             raise StrataError(f"{self.name}: {error}") from None
-        self._unanswered.append((batch, sent_at, timed))
-        self._connection.send(pieces)
+        try:
+            self._unanswered.append((batch, sent_at, timed))
+            self._connection.send(pieces)
+        except BaseException as error:
+            raise self._lose(error) from None
 
     def receive(self) -> np.ndarray:
         """The returned rows of the oldest unanswered batch. One thread may wait here while another sends."""
@@ -213,7 +216,7 @@ class RemoteStage:
             raise
 
     def _lose(self, error: BaseException) -> BaseException:
-        """For an error while reading a reply: what it left of that would be taken for the next one."""
+        """For an error in mid-exchange: what it left of a reply would be taken for the next one."""
         is_ours = isinstance(error, StrataError)
         self._failure = self._failure or (str(error) if is_ours else "the link was closed by an interruption.")
         self._connection.close()

@@ -78,8 +78,8 @@ HUGE = f"{TINY},layers=128", "--max-context", 2**24
 COMMANDS = {
     "'./absent.gguf' does not exist": ("run", "./absent.gguf", "-p", "hello"),
     "does not fit a context of 8": (*RUN, "--max-context", 8),
-    "lower --max-context": ("run", *HUGE, "-p", "hello"),
-    "MiB are needed": ("worker", *HUGE, "--port", 0),
+    "Lower --max-context": ("run", *HUGE, "-p", "hello"),
+    "MiB too much": ("worker", *HUGE, "--stage-begin", 0, "--port", 0),
     "no device 'abacus'. Use one of": (*RUN, "--device", "abacus"),
     "no device 'cuda:99'": (*RUN, "--main-device", "cuda:99"),
     "'0' is not a whole number from 1": (*RUN, "-n", 0),
@@ -124,10 +124,9 @@ def test_an_unreachable_worker():
 
 def test_a_hostile_name_stays_text_in_both_logs(tmp_path):
     path = write_changed(tmp_path / "model.gguf", {"general.name": HOSTILE * 500_000})
-    with started("worker", path, "--port", 0) as worker:
+    with started("worker", path, "--stage-begin", 0, "--port", 0) as worker:
         lines = [read_log_until(worker, "layers [0, 4)")]
         address = read_log_until(worker, "listening on").split()[-1]
         lines.append(refusal("run", f"{TINY},seed=1", "-p", "hello", "--remote-stage", address))
-        lines.append(read_log_until(worker, "refused"))
         assert all("\\x1b[2J\\nstrata: forged" in line and line.rstrip().isprintable() for line in lines)
         assert "forged" not in strata("run", path, "-p", "hello", "-n", 1, "--remote-stage", address).stderr

@@ -169,7 +169,7 @@ def test_a_small_card_gets_the_last_layers_and_the_cpu_the_rest(monkeypatch):
         return device
 
     card = choice.Choice("cuda:0", "a small card", 1, cpu.target, open_card)
-    monkeypatch.setattr(choice, "_FINDERS", (lambda: [card], lambda: [cpu]))
+    monkeypatch.setattr(choice, "_FINDERS", {lambda: [card]: ["cuda"], lambda: [cpu]: ["cpu"]})
     stages = run_like_plain(Placement("auto", None, 0, layer_split="auto"))
     assert [(stage.begin, stage.end, stage.device) for stage in stages] == [(0, 2, cpu.title), (2, 4, card.title)]
 

@@ -61,10 +61,11 @@ def test_reads_what_the_gguf_package_writes(tmp_path):
     assert model.tensors["vector"].read_rows(0, 1).tobytes() == values[0, 0].tobytes()
 
 
-def test_rows_are_read_only_views(tmp_path):
+def test_changing_rows_that_were_read_leaves_the_model_alone(tmp_path):
     tensor = open_bytes(tmp_path, VALID).tensors["second"]
-    assert np.shares_memory(tensor.read_rows(0, 2), tensor.read_rows(1, 3))
-    assert not tensor.read_rows(0, 1).flags.writeable
+    stored = tensor.read_rows(0, 3).tobytes()
+    tensor.read_rows(0, 2)[:] ^= 0xFF
+    assert tensor.read_rows(0, 3).tobytes() == stored
 
 
 def test_a_large_vocabulary_opens_in_under_a_second(tmp_path):

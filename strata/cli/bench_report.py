@@ -112,7 +112,7 @@ def bench_against(arguments: Namespace) -> None:
     for case, both in speeds.items():
         cells = [f"{median(v):.1f} ({min(v):.1f}-{max(v):.1f})" if v else "-" for v in both.values()]
         ratio = f"{median(both['this']) / median(both['other']):.2f}x" if all(both.values()) else "-"
-        print(f"{case:36}{cells[0]:26}{cells[1]:26}{ratio}")
+        print(f"{case:36}{cells[0]:25} {cells[1]:25} {ratio}")
 
 
 @contextmanager

@@ -39,6 +39,7 @@ from strata.kernels.lanes import (
     spread,
     store,
     sum_across,
+    sweep,
     team,
     uniform,
     where,
@@ -66,7 +67,7 @@ Inputs = tuple[Reals, Int, Reals, Int, Int]
 
 
 def _convolver(head_size: int, num_taps: int) -> Any:
-    tiles, ring_rows = head_size // LANES, num_taps - 1 + MAX_UNCERTAIN_ROWS
+    ring_rows = num_taps - 1 + MAX_UNCERTAIN_ROWS
 
     @device_func
     def convolve(
@@ -80,22 +81,20 @@ def _convolver(head_size: int, num_taps: int) -> Any:
         epsilon: Float,
     ) -> None:
         """silu of the causal convolution of one `kind` of input. A query gets length 1 / sqrt(head_size), a key 1."""
-        (ring, ring_stride, projected, stride, first), values, squares = inputs, float_registers(tiles), spread(0.0)
-        for n in range(tiles):
-            values[n] = 0.0
-        for tap in range(num_taps):
-            at = position - (num_taps - 1 - tap)
-            kept = ring + ((at + ring_rows) % ring_rows * ring_stride + kind * head_size)
-            source = row_at(projected, at - first, stride) + channel if at >= first else kept
-            for n in range(tiles):
-                value = where(at >= 0, load(source, n * LANES), 0.0)
-                values[n] = fma(load(taps + (num_channels * tap + channel), n * LANES), value, values[n])
-        for n in range(tiles):
-            values[n] = silu(values[n])
-            squares = fma(values[n], values[n], squares)
+        (ring, ring_stride, projected, stride, first), mine, squares = inputs, out + kind * head_size, spread(0.0)
+        for i in sweep(0, head_size, LANES):
+            value = spread(0.0)
+            for tap in range(num_taps):
+                at = position - (num_taps - 1 - tap)
+                kept = ring + ((at + ring_rows) % ring_rows * ring_stride + kind * head_size)
+                source = row_at(projected, at - first, stride) + channel if at >= first else kept
+                value = fma(load(taps + (num_channels * tap + channel), i), where(at >= 0, load(source, i), 0.0), value)
+            value = silu(value)
+            squares = fma(value, value, squares)
+            store(mine, i, value)
         scale = inverse_root((sum_across(squares) + epsilon) * where(kind == _QUERY, float(head_size), 1.0))
-        for n in range(tiles):
-            store(out, kind * head_size + n * LANES, values[n] * where(kind == _VALUE, 1.0, scale))
+        for i in sweep(0, head_size, LANES):
+            store(mine, i, load(mine, i) * where(kind == _VALUE, 1.0, scale))
 
     return convolve
 
@@ -153,7 +152,7 @@ def _finisher(head_size: int, gate: str, summed: Any) -> Any:
     ) -> None:
         """The block of rms(head; gain) * gate(z) from `i` on. A head that is not whole blocks goes to plain floats."""
         squares, j = spread(0.0), minimum(i + LANES, head_size - LANES)
-        for n in range(0, head_size, LANES):
+        for n in sweep(0, head_size, LANES):
             squares = fma(summed(parts, n), summed(parts, n), squares)
         scale = inverse_root(fma(sum_across(squares), 1 / head_size, epsilon))
         first = summed(parts, i) * scale * load(gain, i) * opened(load(z, i))
@@ -278,8 +277,10 @@ def advance(head_size: int, num_taps: int, gate: str, max_teams: int) -> Any:
                         outputs + r * parts_size,
                     )
                     if start + r + 1 == mine[ROW_CERTAIN]:
+                        # The shift gives 0, but keeps a compiler from holding every key's address through the loop.
+                        place = stored + (tile * my_keys * LANES + (r >> 16))
                         for key in each_tile(my_keys):
-                            store(stored + tile * my_keys * LANES, key * LANES, cells[key])
+                            store(place, key * LANES, cells[key])
             group_barrier()
             for n in span(team(), count * num_blocks, num_teams()):
                 index, parts = start + n // num_blocks - first, outputs + n // num_blocks * parts_size

@@ -50,7 +50,7 @@ Mixture = tuple[Reals, Reals, Reals, Reals, Int]
 def _keys(logits: Reals, first: Int, num_experts: Int) -> Ints:
     """Integers that order the logits from `first` on. NaN has its place among them, so every rank is taken."""
     bits = load(as_words(logits), first)
-    return where(first + lane() < num_experts, maximum(where(bits < 0, bits ^ 0x7FFFFFFF, bits), _LOWEST + 1), _LOWEST)
+    return where(lane() < num_experts - first, maximum(where(bits < 0, bits ^ 0x7FFFFFFF, bits), _LOWEST + 1), _LOWEST)
 
 
 @device_func
@@ -103,7 +103,7 @@ def route(num_vectors: int) -> Any:
             while key >= floor:
                 expert, ahead = first + LANES - max_across(where(left == key, LANES - lane(), 0)), spread(0)
                 for v in range(num_vectors):
-                    ahead += where(keys[v] > where(lane() + v * LANES < expert, key - 1, key), 1, 0)
+                    ahead += where(keys[v] > where(lane() < expert - v * LANES, key - 1, key), 1, 0)
                 rank = sum_across(ahead)
                 if rank < num_used:
                     a = row * num_used + rank

@@ -160,7 +160,7 @@ def _reach(counts: Ints, wanted: Int) -> tuple[Int, Int]:
 def _load_square(values: Registers, scores: Words, start: Int, count: Int) -> None:
     """Register j gets the score of block start + 16 * lane + j. Blocks past `count` score 0, and so lose every tie."""
     for j in range(LANES):
-        values[j] = where(start + lane() * LANES + j < count, load(scores + start, j * LANES), 0)
+        values[j] = where(j < count - start - lane() * LANES, load(scores + start, j * LANES), 0)
 
 
 @device_func

@@ -29,6 +29,7 @@ from strata.kernels.lanes import (
     span,
     spread,
     store,
+    sweep,
     team,
     to_float,
 )
@@ -70,16 +71,20 @@ def _readers(tile: Tile) -> tuple[Any, Any]:
 
     @device_func
     def scale(start: Bytes, row: Int) -> Floats:
-        return load(as_reals(start + scales_start), row * LANES)
+        scales = as_reals(start + scales_start) + row * LANES
+        # On a GPU `start` is each lane's own, which `load` does not allow.
+        return scales[lane()] if IS_GPU else load(scales, 0)
 
     return (float_key, no_scale) if as_cells else (coded_key, scale)
 
 
 def _by_lanes(tiling: Tiling) -> Any:
-    """On a GPU each lane finds its own cell, and one load of a query serves both halves."""
-    heads, size, pitch, second_start = tiling.heads, tiling.tile.head_size, tiling.pitch, tiling.vectors * tiling.pitch
+    """On a GPU each lane finds its own cell, and with registers to spare, one load of a query serves both halves."""
+    heads, size, pitch, half_size = tiling.heads, tiling.tile.head_size, tiling.pitch, tiling.vectors * tiling.pitch
     (key, scale), tile_bytes, value_row = _readers(tiling.tile), tiling.tile.num_bytes, tiling.tile.num_scales - 1
     own_vectors, teams, last = tiling.own_vectors, tiling.teams, tiling.vectors - 1
+    halves = 2 if tiling.early else 1
+    num_keys, num_sums = halves * LANES, halves * heads
 
     @device_func
     def own_tile(pool: Pool, listed: Shared, lane_bytes: Int) -> Bytes:
@@ -88,31 +93,33 @@ def _by_lanes(tiling: Tiling) -> Any:
         return tile_at(pool, cell, tile_bytes) + (cell % LANES - own(lane())) * lane_bytes
 
     @device_func
+    def multiply_vector(products: Shared, queries: Shared, pool: Pool, listed: Shared, vector: Int) -> None:
+        keys, scales, sums = float_registers(num_keys), float_registers(halves), float_registers(num_sums)
+        for half in range(halves):
+            mine = own_tile(pool, listed + half * LANES, 16)
+            for k in range(LANES):
+                keys[half * LANES + k] = key(mine, vector, k)
+            scales[half] = scale(own_tile(pool, listed + half * LANES, 4), vector * LANES // SCALED_VALUES)
+        pin_loads()
+        for n in range(num_sums):
+            sums[n] = 0.0
+        for i in range(0, LANES, 4):
+            for n in range(num_sums):
+                for k in range(i, i + 4):
+                    query = load_packed(queries + vector * LANES, n // halves * size + k)
+                    sums[n] = fma(keys[n % halves * LANES + k], query, sums[n])
+        for n in range(num_sums):
+            store(products + vector * pitch, n % halves * half_size + n // halves * LANES, sums[n] * scales[n % halves])
+
+    @device_func
     def multiply(products: Shared, value_scales: Registers, queries: Shared, run: Run) -> None:
         pool, listed, _, _ = run
-        first_tile, second_tile = own_tile(pool, listed, 16), own_tile(pool, listed + LANES, 16)
-        first_scales, second_scales = own_tile(pool, listed, 4), own_tile(pool, listed + LANES, 4)
-        value_scales[0], value_scales[1] = scale(first_scales, value_row), scale(second_scales, value_row)
-        first_keys, second_keys = float_registers(LANES), float_registers(LANES)
-        first, second = float_registers(heads), float_registers(heads)
+        for half in range(2):
+            value_scales[half] = scale(own_tile(pool, listed + half * LANES, 4), value_row)
         for n in range(own_vectors):
             vector = minimum(team() + n * teams, last)
-            for k in range(LANES):
-                first_keys[k], second_keys[k] = key(first_tile, vector, k), key(second_tile, vector, k)
-            row = vector * LANES // SCALED_VALUES
-            first_scale, second_scale = scale(first_scales, row), scale(second_scales, row)
-            pin_loads()
-            for head in range(heads):
-                first[head] = second[head] = 0.0
-            for i in range(0, LANES, 4):
-                for head in range(heads):
-                    for k in range(i, i + 4):
-                        query = load_packed(queries + vector * LANES, head * size + k)
-                        first[head] = fma(first_keys[k], query, first[head])
-                        second[head] = fma(second_keys[k], query, second[head])
-            for head in range(heads):
-                store(products + vector * pitch, head * LANES, first[head] * first_scale)
-                store(products + vector * pitch, second_start + head * LANES, second[head] * second_scale)
+            for first in sweep(0, 2, halves):
+                multiply_vector(products + first * half_size, queries, pool, listed + first * LANES, vector)
 
     return multiply
 

@@ -34,6 +34,7 @@ from strata.kernels.lanes import (
     span,
     store,
     sum_across,
+    sweep,
     team,
     team_barrier,
     where,
@@ -68,7 +69,7 @@ def _weigher(tiling: Tiling) -> Any:
     @device_func
     def scores(products: Shared, index: Any, run: Run) -> Floats:
         total = load(products, 0)
-        for vector in range(1, vectors):
+        for vector in sweep(1, vectors):
             total += load(products, vector * pitch)
         return where(where(index < run[2], run[3], index) < run[3], total, -math.inf)
 
@@ -88,11 +89,11 @@ def _weigher(tiling: Tiling) -> Any:
 def _value_summers(tiling: Tiling) -> tuple[Any, Any]:
     """`fetch` may put a vector's values in RUN registers. `add` sums them, or reads them itself."""
     heads, size, stretch, at_once = tiling.heads, tiling.tile.head_size, tiling.stretch, tiling.vectors_at_once
-    values_of, value = value_readers(tiling.tile)
+    (values_of, value), count = value_readers(tiling.tile), RUN if tiling.early else LANES
 
     @device_func
-    def fetch_all(fetched: Registers, run: Run, vector: Int) -> None:
-        for first in range(0, RUN, stretch):
+    def fetch(fetched: Registers, run: Run, vector: Int) -> None:
+        for first in range(0, count, stretch):
             values = values_of(run[0], run[1][first])
             for k in range(stretch):
                 fetched[first + k] = value(values, vector * LANES + k * size)
@@ -100,13 +101,20 @@ def _value_summers(tiling: Tiling) -> tuple[Any, Any]:
     @device_func
     def add_fetched(parts: Registers, odds: Shared, fetched: Registers, run: Run, vector: Int) -> None:
         _, _, start, end = run
-        if end - start < RUN:
-            for t in range(RUN):
+        if start > 0 or end < count:
+            for t in range(count):
                 fetched[t] = where((t >= start) & (t < end), fetched[t], 0.0)
-        for first in range(0, RUN, 4):
+        for first in range(0, count, 4):
             for head in range(heads):
                 for t in range(first, first + 4):
                     parts[head] = fma(fetched[t], load_packed(odds, head * RUN + t), parts[head])
+
+    @device_func
+    def add_by_halves(parts: Registers, odds: Shared, fetched: Registers, run: Run, vector: Int) -> None:
+        for first in sweep(0, RUN, count):
+            half = run[0], run[1] + first, run[2] - first, run[3] - first
+            fetch(fetched, half, vector)
+            add_fetched(parts, odds + first, fetched, half, vector)
 
     @device_func
     def fetch_none(fetched: Registers, run: Run, vector: Int) -> None:
@@ -123,7 +131,7 @@ def _value_summers(tiling: Tiling) -> tuple[Any, Any]:
                     for head in range(heads):
                         parts[n * heads + head] = fma(x, (odds + t)[head * RUN], parts[n * heads + head])
 
-    return (fetch_all, add_fetched) if IS_GPU else (fetch_none, read_and_add)
+    return (fetch, add_fetched) if tiling.early else (fetch_none, add_by_halves if IS_GPU else read_and_add)
 
 
 def run_adder(tiling: Tiling) -> Any:
@@ -131,7 +139,7 @@ def run_adder(tiling: Tiling) -> Any:
 
     `queries` is (heads, head size), `room` the group's `shared_floats`, and `factors` two vectors of the team's own.
     """
-    heads, teams, at_once, early = tiling.heads, tiling.teams, tiling.vectors_at_once, tiling.early
+    heads, teams, at_once = tiling.heads, tiling.teams, tiling.vectors_at_once
     own_vectors, last, num_parts = tiling.own_vectors, tiling.vectors - 1, tiling.heads * tiling.vectors_at_once
     multiply_keys, weigh, (fetch, add) = key_multiplier(tiling), _weigher(tiling), _value_summers(tiling)
     odds_start = 2 * tiling.vectors * tiling.pitch
@@ -140,8 +148,7 @@ def run_adder(tiling: Tiling) -> Any:
     def add_run(partial: Registers, sums: Registers, queries: Shared, room: Shared, factors: Shared, run: Run) -> None:
         odds, totals, fetched = room + odds_start, room + odds_start + heads * RUN, float_registers(RUN)
         scales = float_registers(2)
-        if early:
-            fetch(fetched, run, team())
+        fetch(fetched, run, team())
         multiply_keys(room, scales, queries, run)
         group_barrier()
         for head in span(team(), heads, teams):
@@ -150,12 +157,9 @@ def run_adder(tiling: Tiling) -> Any:
         is_head, parts = lane() < heads, float_registers(num_parts)
         join(partial, where(is_head, load(totals, 0), 0.0), where(is_head, load(totals, LANES), 0.0), factors)
         for n in over_vectors(0, own_vectors, at_once):
-            vector = minimum(team() + n * teams, last)
-            if not early:
-                fetch(fetched, run, vector)
             for i in range(num_parts):
                 parts[i] = 0.0
-            add(parts, odds, fetched, run, vector)
+            add(parts, odds, fetched, run, minimum(team() + n * teams, last))
             for i in range(num_parts):
                 keep, take = load_packed(factors, i % heads), load_packed(factors, LANES + i % heads)
                 sums[n * heads + i] = fma(parts[i], take, sums[n * heads + i] * keep)

@@ -35,6 +35,7 @@ def every_kernel(target_name):
     others = [
         *(part for kernel in whole for part in kernel.parts),
         *(kernel for kernel in kernels_for(target_name, "llama-1b,layers=1", "fp16", [4, 512]) if is_quantized(kernel)),
+        *(kernel for kernel in kernels_for(target_name, "flash-next,layers=4", "int8", [1]) if "attend" in kernel.name),
         Kernel.of("experts.sort"),
         Kernel.of("experts.combine", num_used=8, has_shared=True),
         Kernel.of("draft_entry.join"),
@@ -89,7 +90,7 @@ def arc_assembly(spirv, folder):
 
 
 @pytest.mark.skipif(not (shutil.which("ocloc") or os.environ.get("CI")), reason="ocloc (intel-opencl-icd) is absent")
-def test_every_kernel_builds_for_an_arc_a770_without_doubles_and_with_dp4a(tmp_path):
+def test_every_kernel_builds_for_an_arc_a770_with_dp4a_and_wide_loads_and_no_doubles_or_spills(tmp_path):
     paths = compiled("intel-gpu", every_kernel("intel-gpu"))
     with ThreadPoolExecutor(2) as pool:
         assemblies = pool.map(arc_assembly, paths.values(), (tmp_path / path.stem for path in paths.values()))
@@ -98,8 +99,10 @@ def test_every_kernel_builds_for_an_arc_a770_without_doubles_and_with_dp4a(tmp_p
         widths |= spirv_float_widths(path.read_bytes())
         assert "(16|M0)" in assembly and ":df" not in assembly, kernel
         assert bool(re.search(r"\bdp4a \(16", assembly)) == is_quantized(kernel), kernel
-        if dict(kernel.options).get("columns") == 1:
-            assert "//.spill size" not in assembly, kernel
+        assert "//.spill size" not in assembly, kernel
+        if is_quantized(kernel):
+            # Weights come 16 bytes a lane, and activations once for all the lanes.
+            assert "load.ugm.d32x4.a" in assembly and re.search(r"load\.ugm\.d32x(4|8)t", assembly), kernel
     assert widths == {16, 32}
 
 

@@ -41,6 +41,8 @@ class Form(ABC):
     """Methods take and give LLVM values. A lane value has the type `lanes(scalar)`; a uniform one is a scalar."""
 
     is_gpu: bool
+    # Whether a team has only 64 registers, into which the compiler moves every load of an unrolled loop.
+    is_cramped = False
     # Stands for the group's number, until the compiler makes that an argument.
     GROUP = "strata_group"
     # What `await_earlier` leaves in the code.
@@ -105,6 +107,14 @@ class Form(ABC):
     @abstractmethod
     def gather_interleaved(self, b: ir.IRBuilder, pointer: ir.Value, starts: ir.Value, index: ir.Value) -> ir.Value:
         """The same, where each lane's array is the one whose element 0 lies at its own offset in `starts`."""
+
+    def load_lanes(self, b: ir.IRBuilder, pointer: ir.Value, align: int) -> ir.Value:
+        """Lane i gets element i. The pointer is the team's, and a multiple of 4 even if its elements are smaller."""
+        return b.load(self.lanes_at(b, pointer), align=align)
+
+    def disguised(self, b: ir.IRBuilder, value: ir.Value) -> ir.Value:
+        """A loop's bound, in a form that keeps the driver from unrolling the loop beyond what registers hold."""
+        return value
 
     def group(self, b: ir.IRBuilder) -> ir.Value:
         """The group's number among those of its kernel."""

@@ -5,11 +5,13 @@ from collections.abc import Sequence
 
 from llvmlite import ir
 
-from strata.kernels.forms.form import F32, I16, I32, I64, LOCAL, VOID, Form, call
+from strata.kernels.forms.form import F32, GLOBAL, I8, I16, I32, I64, LOCAL, VOID, Form, call
 from strata.kernels.sizes import LANES
 
 _QUAD = ir.VectorType(I32, 4)
 _LINE_BYTES = 128
+_MANGLED = {1: (I8, "h"), 2: (I16, "t"), 4: (I32, "j")}
+_SHUFFLE = "_Z28__spirv_SubgroupShuffleINTELij"
 
 
 def _built_in(b: ir.IRBuilder, built_in: str) -> ir.Value:
@@ -18,14 +20,15 @@ def _built_in(b: ir.IRBuilder, built_in: str) -> ir.Value:
     return b.trunc(call(b, f"_Z{len(name)}{name}i", I64, I32(0), traits=["readnone"]), I32)
 
 
+def _sub_group_built_in(b: ir.IRBuilder, built_in: str) -> ir.Value:
+    name = f"__spirv_BuiltIn{built_in}"
+    return call(b, f"_Z{len(name)}{name}v", I32, traits=["readnone"])
+
+
 class GpuForm(Form):
     """What the two kinds of GPU have in common. Memory is read 16 bytes a lane wherever the layout allows."""
 
     is_gpu = True
-
-    @abstractmethod
-    def item(self, b: ir.IRBuilder) -> ir.Value:
-        """The work-item's number within its group."""
 
     @abstractmethod
     def num_items(self, b: ir.IRBuilder) -> ir.Value:
@@ -44,15 +47,6 @@ class GpuForm(Form):
 
     def spread(self, b: ir.IRBuilder, value: ir.Value) -> ir.Value:
         return value
-
-    def first(self, b: ir.IRBuilder, value: ir.Value) -> ir.Value:
-        return value
-
-    def lane(self, b: ir.IRBuilder) -> ir.Value:
-        return b.urem(self.item(b), I32(LANES))
-
-    def team(self, b: ir.IRBuilder) -> ir.Value:
-        return b.udiv(self.item(b), I32(LANES))
 
     def num_teams(self, b: ir.IRBuilder) -> ir.Value:
         return b.udiv(self.num_items(b), I32(LANES))
@@ -101,14 +95,38 @@ class GpuForm(Form):
 class IntelOnCpuForm(GpuForm):
     """The Intel GPU form with a portable `dot4`, the one instruction of it that the CPU device lacks."""
 
-    def item(self, b: ir.IRBuilder) -> ir.Value:
-        return _built_in(b, "LocalInvocationId")
+    is_cramped = True
+
+    def lane(self, b: ir.IRBuilder) -> ir.Value:
+        return b.urem(_sub_group_built_in(b, "SubgroupLocalInvocationId"), I32(LANES))
+
+    def team(self, b: ir.IRBuilder) -> ir.Value:
+        # From this the compiler knows that a team's pointers and branches are one for all its lanes.
+        return _sub_group_built_in(b, "SubgroupId")
+
+    def first(self, b: ir.IRBuilder, value: ir.Value) -> ir.Value:
+        return b.bitcast(call(b, _SHUFFLE, I32, b.bitcast(value, I32), I32(0), traits=["convergent"]), value.type)
 
     def num_items(self, b: ir.IRBuilder) -> ir.Value:
         return _built_in(b, "WorkgroupSize")
 
     def launched_group(self, b: ir.IRBuilder) -> ir.Value:
         return _built_in(b, "WorkgroupId")
+
+    def load_lanes(self, b: ir.IRBuilder, pointer: ir.Value, align: int) -> ir.Value:
+        # A block read has one address. Sixteen of 64 bits would take twice the registers of what they fetch.
+        if pointer.type.addrspace != GLOBAL:
+            return super().load_lanes(b, pointer, align)
+        element, code = _MANGLED[align]
+        name, start = f"_Z30__spirv_SubgroupBlockReadINTELPU3AS1K{code}", self.block_start(b, pointer, element)
+        return b.bitcast(call(b, name, element, start, traits=["readonly", "convergent"]), pointer.type.pointee)
+
+    def block_start(self, b: ir.IRBuilder, pointer: ir.Value, element: ir.Type) -> ir.Value:
+        """The CPU device takes any address. Dropping the bits that a GPU may ignore makes a wrong one fail here too."""
+        return b.inttoptr(b.and_(b.ptrtoint(pointer, I64), I64(-4)), element.as_pointer(GLOBAL))
+
+    def disguised(self, b: ir.IRBuilder, value: ir.Value) -> ir.Value:
+        return b.add(value, b.lshr(self.num_items(b), I32(15)))
 
     def swap_word(self, b: ir.IRBuilder, word: ir.Value, distance: int) -> ir.Value:
         return call(b, "_Z31__spirv_SubgroupShuffleXorINTELij", I32, word, I32(distance), traits=["convergent"])
@@ -126,6 +144,9 @@ class IntelOnCpuForm(GpuForm):
 class IntelForm(IntelOnCpuForm):
     """Intel Arc, through SPIR-V."""
 
+    def block_start(self, b: ir.IRBuilder, pointer: ir.Value, element: ir.Type) -> ir.Value:
+        return b.bitcast(pointer, element.as_pointer(GLOBAL))
+
     def dot4(self, b: ir.IRBuilder, total: ir.Value, codes: ir.Value, x: ir.Value, signed: bool) -> ir.Value:
         name = "_Z15__spirv_SDotKHRiii" if signed else "_Z16__spirv_SUDotKHRiii"
         return b.add(total, call(b, name, I32, x, codes, I32(0), traits=["readnone"]))
@@ -134,8 +155,14 @@ class IntelForm(IntelOnCpuForm):
 class NvidiaForm(GpuForm):
     """NVIDIA, through PTX."""
 
-    def item(self, b: ir.IRBuilder) -> ir.Value:
-        return call(b, "llvm.nvvm.read.ptx.sreg.tid.x", I32)
+    def lane(self, b: ir.IRBuilder) -> ir.Value:
+        return b.urem(self._item(b), I32(LANES))
+
+    def team(self, b: ir.IRBuilder) -> ir.Value:
+        return b.udiv(self._item(b), I32(LANES))
+
+    def first(self, b: ir.IRBuilder, value: ir.Value) -> ir.Value:
+        return value
 
     def num_items(self, b: ir.IRBuilder) -> ir.Value:
         return call(b, "llvm.nvvm.read.ptx.sreg.ntid.x", I32)
@@ -179,9 +206,12 @@ class NvidiaForm(GpuForm):
     def await_earlier(self, b: ir.IRBuilder) -> None:
         b.call(ir.InlineAsm(ir.FunctionType(VOID, []), self.AWAIT, "~{memory}", side_effect=True), [])
 
+    def _item(self, b: ir.IRBuilder) -> ir.Value:
+        return call(b, "llvm.nvvm.read.ptx.sreg.tid.x", I32)
+
     def _members(self, b: ir.IRBuilder) -> ir.Value:
         """The team's half of its warp: the other half may be elsewhere in the kernel."""
-        return b.shl(I32(0xFFFF), b.and_(self.item(b), I32(LANES)))
+        return b.shl(I32(0xFFFF), b.and_(self._item(b), I32(LANES)))
 
     def _instruction(self, b: ir.IRBuilder, name: str, *operands: ir.Value) -> ir.Value:
         assembly = ir.InlineAsm(ir.FunctionType(I32, [I32] * 3), f"{name} $0, $1, $2, $3;", "=r,r,r,r")

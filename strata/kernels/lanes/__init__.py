@@ -67,6 +67,8 @@ from strata.kernels.lanes.memory import (
 from strata.kernels.lanes.values import FLOAT, FLOATS, INT, INTS, Pointer
 
 IS_GPU = FORM.is_gpu
+# For a long loop of constant length: unrolled only where registers hold all that it loads.
+sweep: Any = span if FORM.is_cramped else range
 
 Int = Annotated[Any, INT]
 Float = Annotated[Any, FLOAT]

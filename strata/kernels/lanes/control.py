@@ -37,8 +37,8 @@ def span(b: ir.IRBuilder, *bounds: Operand) -> Operand:
     """Like `range` with a positive step, yielding Ints of 32 bits."""
     values = [narrowed(b, bound).value for bound in bounds]
     start, stop, step = [I32(0), *values, I32(1)] if len(values) == 1 else [*values, I32(1)][:3]
-    state = stack_array(b, I32, 3)
-    for index, value in enumerate((start, call(b, OPAQUE, I32, stop, traits=["readnone"]), step)):
+    state, stop = stack_array(b, I32, 3), call(b, OPAQUE, I32, FORM.disguised(b, stop), traits=["readnone"])
+    for index, value in enumerate((start, stop, step)):
         b.store(value, cgutils.gep_inbounds(b, state, index))
     return Operand(_SPAN, state)
 

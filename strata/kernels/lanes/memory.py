@@ -81,8 +81,8 @@ def row_at(b: ir.IRBuilder, pointer: Operand, row: Operand, stride: Operand) -> 
 
 @primitive
 def load(b: ir.IRBuilder, pointer: Operand, index: Operand) -> Operand:
-    """Lane i gets element `index + i`."""
-    return _read(b, pointer, b.load(FORM.lanes_at(b, _at(b, pointer, index)), align=_element_bytes(pointer)), True)
+    """Lane i gets element `index + i`. The first must lie at a multiple of 4 bytes."""
+    return _read(b, pointer, FORM.load_lanes(b, _at(b, pointer, index), _element_bytes(pointer)), True)
 
 
 @primitive
@@ -133,7 +133,7 @@ def request_weights(b: ir.IRBuilder, pointer: Operand, num_bytes: Operand) -> No
 @primitive
 def load_codes(b: ir.IRBuilder, pointer: Operand, index: Operand) -> Operand:
     """Lane i gets signed byte `index + i`, as a float."""
-    codes = b.load(FORM.lanes_at(b, b.gep(pointer.value, [narrowed(b, index).value], inbounds=True)), align=1)
+    codes = FORM.load_lanes(b, _at(b, pointer, index), 1)
     return Operand(FLOATS, b.sitofp(b.sext(codes, FORM.lanes(I32)), FLOATS.llvm))
 
 

@@ -142,11 +142,9 @@ class SyclDevice(Device):
             row[:4] = kernel.addressof_ref(), arguments.ctypes.data, kinds.ctypes.data, len(words)
             row[4:] = launch.num_groups * group_items, group_items
             arrays.append((words, kinds, arguments))
-        loop, forget, submit = (
-            _submit_loop(),
-            _runtime("DPCTLEvent_Delete", 1),
-            _runtime("DPCTLQueue_SubmitNDRange", 10),
-        )
+        loop = _submit_loop()
+        forget = _runtime("DPCTLEvent_Delete", 1)
+        submit = _runtime("DPCTLQueue_SubmitNDRange", 10)
 
         def replay() -> None:
             # Naming `arrays` here keeps alive what the table points to.

@@ -291,10 +291,8 @@ def merge(granule: int, gated: bool, at_once: int) -> Any:
                 absorb(first, first_held)
                 absorb(second, second_held)
             index = block * BLOCK + lane()
-            first_values, second_values = (
-                result(first, first_gate, index < num_values),
-                result(second, second_gate, index + LANES < num_values),
-            )
+            first_values = result(first, first_gate, index < num_values)
+            second_values = result(second, second_gate, index + LANES < num_values)
             put_block((floats, float_panel, int8s, int8_panel), row, block, num_blocks, first_values, second_values)
 
     return merge

@@ -1,10 +1,6 @@
 """The gated delta net between its two matrices, as one launch in which a group takes one value head of one slot.
 
-A row of `projected` is [p ; z ; beta ; alpha], where p is query heads, key heads, then value heads, each of
-`head_size`. A head's inputs are its query, key and value from p, and 16 more values: its beta, then its alpha.
-
-The stored state only ever moves through certain rows. Each head of a slot has a ring of its latest inputs, indexed by
-position. The convolution reaches back into it, and a pass replays from it the rows that the state has not taken in.
+The stored state only ever moves through certain rows. A pass first replays the rows that it has not taken in.
 """
 
 from typing import Any
@@ -12,7 +8,8 @@ from typing import Any
 from numba_dpex import device_func, kernel
 
 from strata.kernels.activations import Encodings, put_block
-from strata.kernels.elementary import exp, inverse_root, sigmoid, silu, softplus
+from strata.kernels.delta_inputs import GATES, NUM_KINDS, VALUE, input_handlers
+from strata.kernels.elementary import inverse_root, sigmoid, silu
 from strata.kernels.lanes import (
     IS_GPU,
     Float,
@@ -27,10 +24,8 @@ from strata.kernels.lanes import (
     fma,
     group,
     group_barrier,
-    lane,
     load,
     load_packed,
-    maximum,
     minimum,
     num_teams,
     row_at,
@@ -60,43 +55,6 @@ from strata.kernels.sizes import (
 
 # Rows that are convolved together, and finished together.
 _BATCH = 8
-_QUERY, _KEY, _VALUE, _GATES = 0, 1, 2, 3
-
-# A head's ring and its stride, the slot's first row in `projected` and their stride, and that row's position.
-Inputs = tuple[Reals, Int, Reals, Int, Int]
-
-
-def _convolver(head_size: int, num_taps: int) -> Any:
-    ring_rows = num_taps - 1 + MAX_UNCERTAIN_ROWS
-
-    @device_func
-    def convolve(
-        out: Shared,
-        inputs: Inputs,
-        position: Int,
-        kind: Int,
-        channel: Int,
-        taps: Reals,
-        num_channels: Int,
-        epsilon: Float,
-    ) -> None:
-        """silu of the causal convolution of one `kind` of input. A query gets length 1 / sqrt(head_size), a key 1."""
-        (ring, ring_stride, projected, stride, first), mine, squares = inputs, out + kind * head_size, spread(0.0)
-        for i in sweep(0, head_size, LANES):
-            value = spread(0.0)
-            for tap in range(num_taps):
-                at = position - (num_taps - 1 - tap)
-                kept = ring + ((at + ring_rows) % ring_rows * ring_stride + kind * head_size)
-                source = row_at(projected, at - first, stride) + channel if at >= first else kept
-                value = fma(load(taps + (num_channels * tap + channel), i), where(at >= 0, load(source, i), 0.0), value)
-            value = silu(value)
-            squares = fma(value, value, squares)
-            store(mine, i, value)
-        scale = inverse_root((sum_across(squares) + epsilon) * where(kind == _QUERY, float(head_size), 1.0))
-        for i in sweep(0, head_size, LANES):
-            store(mine, i, load(mine, i) * where(kind == _VALUE, 1.0, scale))
-
-    return convolve
 
 
 def _recurrence(head_size: int) -> tuple[Any, Any, int]:
@@ -113,7 +71,7 @@ def _recurrence(head_size: int) -> tuple[Any, Any, int]:
     def absorb(s: Registers, x: Shared, column: Int, first_part: Int, recalled: Shared, out: Shared) -> None:
         """S = decay * S + k (beta (v - decay * S'k))', and out = the parts of S'q."""
         query, key = x + first_part * num_keys, x + (head_size + first_part * num_keys)
-        decay, beta, sums = x[_GATES * head_size + 1], x[_GATES * head_size], float_registers(my_parts)
+        decay, beta, sums = x[GATES * head_size + 1], x[GATES * head_size], float_registers(my_parts)
         for part in range(my_parts):
             sums[part] = 0.0
         for j in range(num_keys):
@@ -123,7 +81,7 @@ def _recurrence(head_size: int) -> tuple[Any, Any, int]:
             store(recalled, (first_part + part) * head_size + column, sums[part])
             sums[part] = 0.0
         group_barrier()
-        change = (load(x, _VALUE * head_size + column) - summed(recalled, column) * decay) * beta
+        change = (load(x, VALUE * head_size + column) - summed(recalled, column) * decay) * beta
         for j in range(num_keys):
             for part in range(my_parts):
                 n = part * num_keys + j
@@ -178,21 +136,13 @@ def advance(head_size: int, num_taps: int, gate: str, max_teams: int) -> Any:
     (num_taps, channels), each from a multiple of 16 on.
     """
     absorb, summed, my_keys = _recurrence(head_size)
-    convolve, finish = _convolver(head_size, num_taps), _finisher(head_size, gate, summed)
+    (prepare, remember), finish = input_handlers(head_size, num_taps), _finisher(head_size, gate, summed)
     tiles, num_blocks, ring_rows = head_size // LANES, -(-head_size // BLOCK), num_taps - 1 + MAX_UNCERTAIN_ROWS
     input_size, parts_size = 3 * head_size + LANES, KEY_PARTS * head_size
-    my_tiles, each_tile, num_vectors = 1 if IS_GPU else tiles, range if IS_GPU else span, input_size // LANES
-    num_cells, input_room, recalled_room, out_room = (
-        my_tiles * my_keys,
-        _BATCH * input_size,
-        2 * parts_size,
-        _BATCH * parts_size,
-    )
+    my_tiles, each_tile = (1, range) if IS_GPU else (tiles, span)
+    num_cells = my_tiles * my_keys
+    input_room, recalled_room, out_room = _BATCH * input_size, 2 * parts_size, _BATCH * parts_size
     assert max_teams == (tiles * KEY_PARTS if IS_GPU else 1)
-
-    @device_func
-    def channel_of(kind: Int, head: Int, num_key_heads: Int) -> Int:
-        return (kind * num_key_heads + where(kind == _VALUE, head, head % num_key_heads)) * head_size
 
     @kernel
     def advance(
@@ -220,19 +170,14 @@ def advance(head_size: int, num_taps: int, gate: str, max_teams: int) -> Any:
                 return
         mine = rows + row * ROW_WORDS
         slot, first, absorbed, end = mine[ROW_SLOT], mine[ROW_POSITION], mine[ROW_ABSORBED], mine[ROW_END]
-        ring_stride, padded = num_heads * input_size, num_heads + LANES - 1 & -LANES
-        ring, new = row_at(rings, slot * ring_rows, ring_stride) + head * input_size, row_at(projected, row, stride)
-        rates, taps, num_channels = (
-            vectors + (head_size + head),
-            vectors + (head_size + 2 * padded),
-            (2 * num_key_heads + num_heads) * head_size,
-        )
+        ring = row_at(rings, slot * ring_rows, num_heads * input_size) + head * input_size
+        new, encodings = row_at(projected, row, stride), (floats, float_panel, int8s, int8_panel)
+        inputs = ring, num_heads * input_size, new, stride, first
+        this_head = head, num_key_heads, num_heads, beta_start, alpha_start
 
         s, first_tile, first_part = float_registers(num_cells), team() % tiles, team() // tiles
-        stored = (
-            row_at(state, (slot * num_heads + head) * tiles + first_tile, head_size * LANES)
-            + first_part * my_keys * LANES
-        )
+        stored = row_at(state, (slot * num_heads + head) * tiles + first_tile, head_size * LANES)
+        stored = stored + first_part * my_keys * LANES
         for n in each_tile(num_cells):
             s[n] = where(absorbed > 0, load(stored, n * LANES), 0.0)
 
@@ -241,41 +186,17 @@ def advance(head_size: int, num_taps: int, gate: str, max_teams: int) -> Any:
         x, recalled, outputs = shared(input_room), shared(recalled_room), shared(out_room)
         for start in span(absorbed, end, _BATCH):
             count = minimum(end - start, _BATCH)
-            for n in span(team(), 4 * _BATCH, num_teams()):
+            for n in span(team(), NUM_KINDS * _BATCH, num_teams()):
                 kind, position, out = n // _BATCH, start + n % _BATCH, x + n % _BATCH * input_size
-                if position < end and kind < _GATES:
-                    channel = channel_of(kind, head, num_key_heads)
-                    convolve(
-                        out,
-                        (ring, ring_stride, new, stride, first),
-                        position,
-                        kind,
-                        channel,
-                        taps,
-                        num_channels,
-                        epsilon,
-                    )
-                elif position < end:
-                    kept, fresh = (
-                        ring + (position % ring_rows * ring_stride + _GATES * head_size),
-                        row_at(new, position - first, stride) + head,
-                    )
-                    beta, alpha = (fresh[beta_start], fresh[alpha_start]) if position >= first else (kept[0], kept[1])
-                    decay = exp(rates[0] * softplus(spread(alpha + rates[padded])))
-                    store(out, _GATES * head_size, where(lane() == 0, sigmoid(spread(beta)), decay))
+                if position < end:
+                    prepare(out, inputs, this_head, position, kind, vectors + head_size, epsilon)
             group_barrier()
             for tile in each_tile(my_tiles):
                 for r in span(count):
-                    # Two places for the recalled sums let one barrier serve a row.
                     column, cells = (first_tile + tile) * LANES, s + tile * my_keys
-                    absorb(
-                        cells,
-                        x + r * input_size,
-                        column,
-                        first_part,
-                        recalled + r % 2 * parts_size,
-                        outputs + r * parts_size,
-                    )
+                    # Two places for the recalled sums let one barrier serve a row.
+                    own_recalled = recalled + r % 2 * parts_size
+                    absorb(cells, x + r * input_size, column, first_part, own_recalled, outputs + r * parts_size)
                     if start + r + 1 == mine[ROW_CERTAIN]:
                         # The shift gives 0, but keeps a compiler from holding every key's address through the loop.
                         place = stored + (tile * my_keys * LANES + (r >> 16))
@@ -285,19 +206,8 @@ def advance(head_size: int, num_taps: int, gate: str, max_teams: int) -> Any:
             for n in span(team(), count * num_blocks, num_teams()):
                 index, parts = start + n // num_blocks - first, outputs + n // num_blocks * parts_size
                 if index >= 0:
-                    z, encodings = (
-                        row_at(new, index, stride) + (z_start + head * head_size),
-                        (floats, float_panel, int8s, int8_panel),
-                    )
+                    z = row_at(new, index, stride) + (z_start + head * head_size)
                     finish(encodings, row + index, head, num_heads, n % num_blocks * BLOCK, parts, z, vectors, epsilon)
-
-        oldest = maximum(first, end - ring_rows)
-        for n in span(team(), (end - oldest) * num_vectors, num_teams()):
-            position, i = oldest + n // num_vectors, n % num_vectors * LANES
-            fresh, kept = row_at(new, position - first, stride), ring + position % ring_rows * ring_stride
-            if i < _GATES * head_size:
-                store(kept, i, load(fresh, channel_of(i // head_size, head, num_key_heads) + i % head_size))
-            else:
-                store(kept, i, where(lane() == 0, fresh[beta_start + head], fresh[alpha_start + head]))
+        remember(inputs, this_head, end)
 
     return advance

@@ -94,11 +94,9 @@ def exchange(num_streams: int, num_used: int = 0, has_shared: bool = False) -> A
         if row >= rows[ROW_COUNT]:
             return
         mixture, weights = (outputs, scores, shared_outputs, shared_gates, gate_stride), float_registers(num_weights)
-        streams, values, gained = (
-            row_at(hidden, row * num_streams, width),
-            float_registers(num_values),
-            float_registers(num_values),
-        )
+        streams = row_at(hidden, row * num_streams, width)
+        values = float_registers(num_values)
+        gained = float_registers(num_values)
         weigh(weights, mixture, row)
         for block in span(start, minimum(start + step, num_blocks)):
             for n in range(num_values):
@@ -130,11 +128,9 @@ def mix(weight_type: str, columns: int, rolled: bool, sets: int, num_streams: in
     put_low = block_writer("f32" if weight_type in FLOAT_TYPES else "int8")
     num_blocks, rank_blocks, share_stride = width // BLOCK, rank // BLOCK, -(-num_streams // BLOCK) * BLOCK
     tile_bytes, num_tiles, mean = rank_blocks * block_bytes, 2 * num_streams, 1 / num_streams
-    x_room, gate_room, scale_room = (
-        columns * rank_blocks * x_words,
-        num_tiles * columns * LANES,
-        columns * num_streams * LANES,
-    )
+    x_room = columns * rank_blocks * x_words
+    gate_room = num_tiles * columns * LANES
+    scale_room = columns * num_streams * LANES
 
     @device_func
     def scale_of(squares: Reals, epsilon: Float) -> Float:
@@ -188,10 +184,8 @@ def mix(weight_type: str, columns: int, rolled: bool, sets: int, num_streams: in
             first, second, found = spread(0.0), spread(0.0), float_registers(num_streams)
             for c in range(num_streams):
                 stream = (first_row + column) * num_streams + c
-                scale, low = (
-                    scale_of(squares + stream * num_blocks, epsilon),
-                    row_at(lows, stream * num_low_blocks + block, BLOCK),
-                )
+                scale = scale_of(squares + stream * num_blocks, epsilon)
+                low = row_at(lows, stream * num_low_blocks + block, BLOCK)
                 first, second = fma(scale, load(low, 0), first), fma(scale, load(low, LANES), second)
                 found[c] = scale
             if block == 0:
@@ -221,10 +215,8 @@ def mix(weight_type: str, columns: int, rolled: bool, sets: int, num_streams: in
                 mine_up = tile_of(weights, block, tile + team() % sets), uniform(tile_bytes), grid
                 sum_rows(gates + tile * columns * LANES, mine_up, inputs, uniform(rank_blocks))
             for column in span(team(), live, num_teams()):
-                row, own_scales = (
-                    row_at(hidden, first_row + column, num_streams * width),
-                    scales + column * num_streams * LANES,
-                )
+                row = row_at(hidden, first_row + column, num_streams * width)
+                own_scales = scales + column * num_streams * LANES
                 first = mixed(gates + column * LANES, own_scales, row, gains, block * BLOCK)
                 second = mixed(gates + (columns + column) * LANES, own_scales, row, gains, block * BLOCK + LANES)
                 out = floats, float_panel, int8s, int8_panel

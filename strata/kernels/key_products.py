@@ -49,11 +49,9 @@ def key_multiplier(tiling: Tiling) -> Any:
 
 def _readers(tile: Tile) -> tuple[Any, Any]:
     """`key(start, vector, k)` is value k of a vector of a tile's keys, unscaled. A float's `scale` is 1."""
-    keys_start, scales_start, vector_bytes = (
-        tile.keys_start,
-        tile.scales_start,
-        LANES * LANES * CELL_BYTES[tile.kv_type],
-    )
+    keys_start = tile.keys_start
+    scales_start = tile.scales_start
+    vector_bytes = LANES * LANES * CELL_BYTES[tile.kv_type]
     as_cells: Any = FLOAT_VIEWS.get(tile.kv_type)
 
     @device_func
@@ -128,12 +126,10 @@ def _by_tiles(tiling: Tiling) -> Any:
     """A CPU has one pointer for all its lanes, so it first copies cells that lie apart into a tile of their own."""
     tile, heads, vectors, pitch, stretch = tiling.tile, tiling.heads, tiling.vectors, tiling.pitch, tiling.stretch
     (key, scale), size, value_row = _readers(tile), tile.head_size, tile.num_scales - 1
-    keys_start, scales_start, tile_bytes, word_bytes = (
-        tile.keys_start,
-        tile.scales_start,
-        tile.num_bytes,
-        tile.key_word_bytes,
-    )
+    keys_start = tile.keys_start
+    scales_start = tile.scales_start
+    tile_bytes = tile.num_bytes
+    word_bytes = tile.key_word_bytes
     vector_bytes = keys_start // vectors
     key_bytes, scale_bytes, row_bytes = stretch * word_bytes, stretch * 4, LANES * word_bytes
 

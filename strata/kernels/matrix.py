@@ -150,10 +150,8 @@ def product(weight_type: str, tiles: int, columns: int, rolled: bool) -> Any:
         for n in span(team(), live if rolled else uniform(tiles * columns), num_teams()):
             tile, column = first_tile + n // columns, n % columns
             if tile < num_tiles and column < live:
-                out, total = (
-                    row_at(y, first_row + column, y_stride) + y_stride // num_pieces * piece,
-                    load(totals, n * LANES),
-                )
+                out = row_at(y, first_row + column, y_stride) + y_stride // num_pieces * piece
+                total = load(totals, n * LANES)
                 if has_bias != 0:
                     total += load(bias, tile * LANES)
                 if accumulate != 0:

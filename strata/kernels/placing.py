@@ -148,10 +148,8 @@ def place(
         num_index_heads: Int,
     ) -> None:
         num_own = num_heads + 2 * num_kv_heads
-        row, head = (
-            unit() // (num_own + num_index_heads + num_index_keys),
-            unit() % (num_own + num_index_heads + num_index_keys),
-        )
+        row = unit() // (num_own + num_index_heads + num_index_keys)
+        head = unit() % (num_own + num_index_heads + num_index_keys)
         if row >= rows[ROW_COUNT]:
             return
         position, turning = rows[row * ROW_WORDS + ROW_POSITION], (turns, fractions, epsilon)

@@ -281,9 +281,3 @@ def random_tensor(name: str, type_name: str, shape: tuple[int, ...], seed: int, 
         period = next((prime for prime in _PERIODS if prime >= least), _PERIODS[-1])
         rows = _RingRows(seed, tensor_type, std, period, zlib.crc32(name.encode()), row_blocks)
     return Tensor(name, tensor_type, shape, rows)
-
-
-def random_rows(type_name: str, num_rows: int, row_length: int, seed: int) -> np.ndarray:
-    """Stored rows, uint8 (num_rows, row_bytes), whose values have mean 0 and deviation 1 / sqrt(row_length)."""
-    tensor = random_tensor("the matrix", type_name, (num_rows, row_length), seed, 1 / math.sqrt(row_length))
-    return tensor.read_rows(0, num_rows)

@@ -6,8 +6,13 @@ import numpy as np
 import pytest
 
 from strata.errors import StrataError
-from strata.measure.random_weights import RANDOM_TYPES, random_rows, random_tensor
+from strata.measure.random_weights import RANDOM_TYPES, random_tensor
 from strata.model.tensor_types import decode_picked_rows, decode_rows
+
+
+def random_rows(type_name, num_rows, row_length, seed):
+    tensor = random_tensor("the matrix", type_name, (num_rows, row_length), seed, 1 / np.sqrt(row_length))
+    return tensor.read_rows(0, num_rows)
 
 
 @pytest.mark.parametrize("type_name", RANDOM_TYPES)

@@ -76,9 +76,6 @@ class CpuForm(Form):
     def load_interleaved(self, b: ir.IRBuilder, pointer: ir.Value, index: ir.Value) -> ir.Value:
         return b.load(b.gep(self.lanes_at(b, pointer), [index]), align=2)
 
-    def gather_interleaved(self, b: ir.IRBuilder, pointer: ir.Value, starts: ir.Value, index: ir.Value) -> ir.Value:
-        return self.gather(b, b.gep(pointer, [b.mul(index, I32(LANES))]), starts)
-
 
 class Avx2Form(CpuForm):
     """Byte products through `vpmaddubsw`, whose 16-bit sums are widened just before they could overflow."""

@@ -104,10 +104,6 @@ class Form(ABC):
     def load_interleaved(self, b: ir.IRBuilder, pointer: ir.Value, index: ir.Value) -> ir.Value:
         """Element `index` of each lane's own array, where 16 arrays are interleaved as the target likes."""
 
-    @abstractmethod
-    def gather_interleaved(self, b: ir.IRBuilder, pointer: ir.Value, starts: ir.Value, index: ir.Value) -> ir.Value:
-        """The same, where each lane's array is the one whose element 0 lies at its own offset in `starts`."""
-
     def load_lanes(self, b: ir.IRBuilder, pointer: ir.Value, align: int) -> ir.Value:
         """Lane i gets element i. The pointer is the team's, and a multiple of 4 even if its elements are smaller."""
         return b.load(self.lanes_at(b, pointer), align=align)

@@ -74,15 +74,8 @@ class GpuForm(Form):
 
     def load_interleaved(self, b: ir.IRBuilder, pointer: ir.Value, index: ir.Value) -> ir.Value:
         quads = self.lanes_at(b, b.bitcast(pointer, _QUAD.as_pointer(pointer.type.addrspace)))
-        return self._element(b, quads, pointer.type.pointee, index)
-
-    def gather_interleaved(self, b: ir.IRBuilder, pointer: ir.Value, starts: ir.Value, index: ir.Value) -> ir.Value:
-        quads = b.bitcast(b.gep(pointer, [starts]), _QUAD.as_pointer(pointer.type.addrspace))
-        return self._element(b, quads, pointer.type.pointee, index)
-
-    def _element(self, b: ir.IRBuilder, quads: ir.Value, scalar: ir.Type, index: ir.Value) -> ir.Value:
-        if scalar != I16:
-            return b.bitcast(self._word(b, quads, index, LANES), scalar)
+        if pointer.type.pointee != I16:
+            return b.bitcast(self._word(b, quads, index, LANES), pointer.type.pointee)
         word = self._word(b, quads, b.udiv(index, I32(2)), LANES)
         return b.trunc(b.lshr(word, b.mul(b.urem(index, I32(2)), I32(16))), I16)
 

@@ -48,7 +48,6 @@ from strata.kernels.lanes.memory import (
     as_reals,
     as_words,
     float_registers,
-    gather_interleaved,
     int_registers,
     interleaved_index,
     load,

@@ -104,12 +104,6 @@ def load_interleaved(b: ir.IRBuilder, pointer: Operand, index: Operand) -> Opera
 
 
 @primitive
-def gather_interleaved(b: ir.IRBuilder, pointer: Operand, starts: Operand, index: Operand) -> Operand:
-    """The same, where each lane reads the array whose element 0 lies at its own offset in `starts`."""
-    return _read(b, pointer, FORM.gather_interleaved(b, pointer.value, starts.value, narrowed(b, index).value), True)
-
-
-@primitive
 def interleaved_index(b: ir.IRBuilder, pointer: Operand, owner: Operand, index: Operand) -> Operand:
     """Where `load_interleaved(pointer, index)` finds the element of lane `owner`."""
     kind, (lane, i) = unified(b, owner, index)

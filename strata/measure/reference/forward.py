@@ -15,10 +15,8 @@ class Reference:
         self._w, self._setting = weights, weights.setting
         self._is_hyper = weights.architecture == "qwen4exp"
         self._is_hybrid = self._is_hyper or weights.architecture.startswith("qwen35")
-        self._width, self._epsilon = (
-            self._setting("embedding_length"),
-            self._setting("attention.layer_norm_rms_epsilon"),
-        )
+        self._width = self._setting("embedding_length")
+        self._epsilon = self._setting("attention.layer_norm_rms_epsilon")
         self._num_streams = self._setting("hyper_connection.count", 1)
         self._num_heads = self._setting("attention.head_count")
         self._head_size = self._setting("attention.key_length", self._width // self._num_heads)

@@ -1,0 +1,96 @@
+"""A delta net's inputs for one head: its query, key and value, then 16 more values that begin with beta and alpha.
+
+A row of `projected` is [p ; z ; beta ; alpha], where p is query heads, key heads, then value heads. Each head of a slot
+has a ring of its latest raw inputs, indexed by position. The convolution reaches back into it, and a pass replays from
+it the rows that the state has not taken in.
+"""
+
+from typing import Any
+
+from numba_dpex import device_func
+
+from strata.kernels.elementary import exp, inverse_root, sigmoid, silu, softplus
+from strata.kernels.lanes import (
+    Float,
+    Int,
+    Reals,
+    Shared,
+    fma,
+    lane,
+    load,
+    maximum,
+    num_teams,
+    row_at,
+    span,
+    spread,
+    store,
+    sum_across,
+    sweep,
+    team,
+    where,
+)
+from strata.kernels.sizes import LANES, MAX_UNCERTAIN_ROWS
+
+QUERY, KEY, VALUE, GATES, NUM_KINDS = range(5)
+
+# A head's ring and its stride, the slot's first row in `projected` and their stride, and that row's position.
+Inputs = tuple[Reals, Int, Reals, Int, Int]
+# The head's number, how many key heads and value heads there are, and where a row's betas and alphas begin.
+Head = tuple[Int, Int, Int, Int, Int]
+
+
+def input_handlers(head_size: int, num_taps: int) -> tuple[Any, Any]:
+    """Device functions: `prepare` makes one kind of a position's inputs, and a group calls `remember` after a pass."""
+    ring_rows, num_vectors = num_taps - 1 + MAX_UNCERTAIN_ROWS, GATES * head_size // LANES + 1
+
+    @device_func
+    def channel_of(kind: Int, head: Head) -> Int:
+        number, num_key_heads = head[0], head[1]
+        return (kind * num_key_heads + where(kind == VALUE, number, number % num_key_heads)) * head_size
+
+    @device_func
+    def convolve(out: Shared, inputs: Inputs, head: Head, position: Int, kind: Int, taps: Reals, eps: Float) -> None:
+        """silu of the causal convolution. A query then gets length 1 / sqrt(head_size), and a key length 1."""
+        ring, ring_stride, projected, stride, first = inputs
+        channel, num_channels, squares = channel_of(kind, head), (2 * head[1] + head[2]) * head_size, spread(0.0)
+        for i in sweep(0, head_size, LANES):
+            value = spread(0.0)
+            for tap in range(num_taps):
+                at = position - (num_taps - 1 - tap)
+                kept = ring + ((at + ring_rows) % ring_rows * ring_stride + kind * head_size)
+                source = row_at(projected, at - first, stride) + channel if at >= first else kept
+                value = fma(load(taps + (num_channels * tap + channel), i), where(at >= 0, load(source, i), 0.0), value)
+            value = silu(value)
+            squares = fma(value, value, squares)
+            store(out, i, value)
+        scale = inverse_root((sum_across(squares) + eps) * where(kind == QUERY, float(head_size), 1.0))
+        for i in sweep(0, head_size, LANES):
+            store(out, i, load(out, i) * where(kind == VALUE, 1.0, scale))
+
+    @device_func
+    def prepare(out: Shared, inputs: Inputs, head: Head, position: Int, kind: Int, rates: Reals, eps: Float) -> None:
+        """`rates` has the decays' factors, alpha's biases, then the taps, each from a multiple of 16 on."""
+        (ring, ring_stride, projected, stride, first), (number, _, num_heads, beta_start, alpha_start) = inputs, head
+        padded = num_heads + LANES - 1 & -LANES
+        if kind < GATES:
+            convolve(out + kind * head_size, inputs, head, position, kind, rates + 2 * padded, eps)
+        else:
+            kept = ring + (position % ring_rows * ring_stride + GATES * head_size)
+            fresh = row_at(projected, position - first, stride) + number
+            beta, alpha = (fresh[beta_start], fresh[alpha_start]) if position >= first else (kept[0], kept[1])
+            decay = exp(rates[number] * softplus(spread(alpha + rates[padded + number])))
+            store(out, GATES * head_size, where(lane() == 0, sigmoid(spread(beta)), decay))
+
+    @device_func
+    def remember(inputs: Inputs, head: Head, end: Int) -> None:
+        (ring, ring_stride, projected, stride, first), (number, _, _, beta_start, alpha_start) = inputs, head
+        oldest = maximum(first, end - ring_rows)
+        for n in span(team(), (end - oldest) * num_vectors, num_teams()):
+            position, i = oldest + n // num_vectors, n % num_vectors * LANES
+            fresh, kept = row_at(projected, position - first, stride), ring + position % ring_rows * ring_stride
+            if i < GATES * head_size:
+                store(kept, i, load(fresh, channel_of(i // head_size, head) + i % head_size))
+            else:
+                store(kept, i, where(lane() == 0, fresh[beta_start + number], fresh[alpha_start + number]))
+
+    return prepare, remember

@@ -22,6 +22,7 @@ _MEASUREMENTS = {
     "decoding": "bench_decoding",
     "link": "bench_link",
     "http": "bench_http",
+    "scaling": "bench_scaling",
 }
 
 

@@ -67,5 +67,15 @@ def test_rpc_servers_listen_for_the_block_and_are_then_stopped(tmp_path):
         socket.create_connection(ports[0])
 
 
+def test_scaling_grows_one_side_of_the_job_at_a_time():
+    done = strata("bench", TINY, "--scaling", "-p", 64, "-n", 3, "-r", 1, "--prompt-cache", 0, "--json")
+    mib = {each["case"]: each["stages_mib"] for each in json.loads(done.stdout)}
+    assert list(mib) == ["usual", "prompt of 640", "context of 6,440", "10 slots", "4 workers"]
+    # A position has four layers' keys and values, of 128 halves each, and a slot of 644 takes 11 pages of 64.
+    assert mib["prompt of 640"] == mib["usual"]
+    assert mib["10 slots"] - mib["usual"] == pytest.approx(9 * 704 * 4 * 2 * 128 * 2 / 2**20, rel=0.02)
+    assert "its own workers" in refusal("bench", TINY, "--scaling", "--remote-stage", "127.0.0.1:1")
+
+
 def test_two_measurements_at_once_are_refused():
     assert "--kernels and --link" in refusal("bench", "--link", "--kernels")

@@ -28,6 +28,7 @@ def add_bench(parser: argparse.ArgumentParser) -> None:
     add("--against", type=Path, metavar="PROGRAM", help="compare plain, lookup and MTP decoding with another build's")
     add("--link", action="store_true", help="time each worker's link, and a prompt against its limits")
     add("--http", action="store_true", help="compare decoding over HTTP with decoding in the process")
+    add("--scaling", action="store_true", help="time and memory at ten times the prompt, context, slots and stages")
     add("--passes", type=list_of(whole(1, MAX_CONTEXT)), metavar="CONTEXT,...", help="windows in device time")
     add("--attention", action="store_true", help="time attention's kernels at Flash-Next's sizes")
     add("--kernels", action="store_true", help="instead of a model, time matrix kernels against the bandwidth")

@@ -11,10 +11,12 @@ from numba_dpex import device_func
 
 from strata.kernels.elementary import exp, inverse_root, sigmoid, silu, softplus
 from strata.kernels.lanes import (
+    IS_CRAMPED,
     Float,
     Int,
     Reals,
     Shared,
+    float_registers,
     fma,
     lane,
     load,
@@ -42,6 +44,7 @@ Head = tuple[Int, Int, Int, Int, Int]
 def input_handlers(head_size: int, num_taps: int) -> tuple[Any, Any]:
     """Device functions: `prepare` makes one kind of a position's inputs, and a group calls `remember` after a pass."""
     ring_rows, num_vectors = num_taps - 1 + MAX_UNCERTAIN_ROWS, GATES * head_size // LANES + 1
+    at_once = 1 if IS_CRAMPED else head_size // LANES
 
     @device_func
     def channel_of(kind: Int, head: Head) -> Int:
@@ -53,19 +56,26 @@ def input_handlers(head_size: int, num_taps: int) -> tuple[Any, Any]:
         """silu of the causal convolution. A query then gets length 1 / sqrt(head_size), and a key length 1."""
         ring, ring_stride, projected, stride, first = inputs
         channel, num_channels, squares = channel_of(kind, head), (2 * head[1] + head[2]) * head_size, spread(0.0)
-        for i in sweep(0, head_size, LANES):
-            value = spread(0.0)
+        values = float_registers(at_once)
+        for start in sweep(0, head_size, at_once * LANES):
+            for n in range(at_once):
+                values[n] = 0.0
             for tap in range(num_taps):
                 at = position - (num_taps - 1 - tap)
                 kept = ring + ((at + ring_rows) % ring_rows * ring_stride + kind * head_size)
                 source = row_at(projected, at - first, stride) + channel if at >= first else kept
-                value = fma(load(taps + (num_channels * tap + channel), i), where(at >= 0, load(source, i), 0.0), value)
-            value = silu(value)
-            squares = fma(value, value, squares)
-            store(out, i, value)
+                for n in range(at_once):
+                    value = where(at >= 0, load(source + start, n * LANES), 0.0)
+                    values[n] = fma(load(taps + (num_channels * tap + channel + start), n * LANES), value, values[n])
+            for n in range(at_once):
+                values[n] = silu(values[n])
+                squares = fma(values[n], values[n], squares)
+            if IS_CRAMPED:
+                store(out, start, values[0])
         scale = inverse_root((sum_across(squares) + eps) * where(kind == QUERY, float(head_size), 1.0))
-        for i in sweep(0, head_size, LANES):
-            store(out, i, load(out, i) * where(kind == VALUE, 1.0, scale))
+        for n in sweep(0, head_size // LANES):
+            value = load(out, n * LANES) if IS_CRAMPED else values[n]
+            store(out, n * LANES, value * where(kind == VALUE, 1.0, scale))
 
     @device_func
     def prepare(out: Shared, inputs: Inputs, head: Head, position: Int, kind: Int, rates: Reals, eps: Float) -> None:

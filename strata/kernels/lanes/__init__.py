@@ -65,9 +65,9 @@ from strata.kernels.lanes.memory import (
 )
 from strata.kernels.lanes.values import FLOAT, FLOATS, INT, INTS, Pointer
 
-IS_GPU = FORM.is_gpu
+IS_GPU, IS_CRAMPED = FORM.is_gpu, FORM.is_cramped
 # For a long loop of constant length: unrolled only where registers hold all that it loads.
-sweep: Any = span if FORM.is_cramped else range
+sweep: Any = span if IS_CRAMPED else range
 
 Int = Annotated[Any, INT]
 Float = Annotated[Any, FLOAT]

@@ -23,8 +23,9 @@ _MAX_PLATFORMS, _TEXT_BYTES, _DIGEST_BYTES = 32, 256, 32
 def step_address(device_name: str, spirv: Path, entry: str, options: str) -> int:
     """The address that a kernel tells when it is launched. Its code stays loaded for as long as the process lives."""
     device, context, queue, answer = _open(device_name)
-    # The folder may be shared between machines.
-    machine = f"{_text(device, _DRIVER_VERSION)} {device_name} {sorted(host.cpu_features())} {options}"
+    # The folder may be shared between machines, and a variable may hold the runtime to an older processor's code.
+    processor = f"{device_name} {sorted(host.cpu_features())} {os.environ.get('CL_CONFIG_CPU_TARGET_ARCH')}"
+    machine = f"{_text(device, _DRIVER_VERSION)} {processor} {options}"
     path = spirv.with_suffix(f".{hashlib.sha256(machine.encode()).hexdigest()[:8]}.bin")
     if binary := _stored(path):
         sizes, binaries = c_size_t(len(binary)), ctypes.c_char_p(binary)

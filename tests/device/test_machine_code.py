@@ -1,4 +1,5 @@
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -30,3 +31,13 @@ def test_machine_code_is_kept_and_is_made_again_if_damaged(tmp_path):
     assert stored.stat().st_size > size // 2
     spirv.unlink()
     load()
+
+
+def test_code_for_an_older_processor_is_kept_apart(tmp_path, monkeypatch):
+    target, name = cpu_targets()[0], sycl.find_devices("opencl", "cpu")[0].name
+    compile_kernels(target, [KERNEL])
+    spirv = Path(shutil.copy(kernel_path(target, KERNEL), tmp_path))
+    step_address.__wrapped__(name, spirv, KERNEL.entry, sycl.BUILD_OPTIONS)
+    monkeypatch.setenv("CL_CONFIG_CPU_TARGET_ARCH", "core-avx2")
+    step_address.__wrapped__(name, spirv, KERNEL.entry, sycl.BUILD_OPTIONS)
+    assert len([*tmp_path.glob("*.bin")]) == 2

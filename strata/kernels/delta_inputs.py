@@ -41,10 +41,15 @@ Inputs = tuple[Reals, Int, Reals, Int, Int]
 Head = tuple[Int, Int, Int, Int, Int]
 
 
+def ring_shape(head_size: int, num_taps: int) -> tuple[int, int]:
+    """The positions that a head's ring holds, and the floats of each one's inputs."""
+    return num_taps - 1 + MAX_UNCERTAIN_ROWS, GATES * head_size + LANES
+
+
 def input_handlers(head_size: int, num_taps: int) -> tuple[Any, Any]:
     """Device functions: `prepare` makes one kind of a position's inputs, and a group calls `remember` after a pass."""
-    ring_rows, num_vectors = num_taps - 1 + MAX_UNCERTAIN_ROWS, GATES * head_size // LANES + 1
-    at_once = 1 if IS_CRAMPED else head_size // LANES
+    ring_rows, input_size = ring_shape(head_size, num_taps)
+    num_vectors, at_once = input_size // LANES, 1 if IS_CRAMPED else head_size // LANES
 
     @device_func
     def channel_of(kind: Int, head: Head) -> Int:

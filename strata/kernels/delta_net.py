@@ -8,7 +8,7 @@ from typing import Any
 from numba_dpex import device_func, kernel
 
 from strata.kernels.activations import Encodings, put_block
-from strata.kernels.delta_inputs import GATES, NUM_KINDS, VALUE, input_handlers
+from strata.kernels.delta_inputs import GATES, NUM_KINDS, VALUE, input_handlers, ring_shape
 from strata.kernels.elementary import inverse_root, sigmoid, silu
 from strata.kernels.lanes import (
     IS_GPU,
@@ -43,7 +43,6 @@ from strata.kernels.sizes import (
     BLOCK,
     KEY_PARTS,
     LANES,
-    MAX_UNCERTAIN_ROWS,
     ROW_ABSORBED,
     ROW_CERTAIN,
     ROW_COUNT,
@@ -137,8 +136,8 @@ def advance(head_size: int, num_taps: int, gate: str, max_teams: int) -> Any:
     """
     absorb, summed, my_keys = _recurrence(head_size)
     (prepare, remember), finish = input_handlers(head_size, num_taps), _finisher(head_size, gate, summed)
-    tiles, num_blocks, ring_rows = head_size // LANES, -(-head_size // BLOCK), num_taps - 1 + MAX_UNCERTAIN_ROWS
-    input_size, parts_size = 3 * head_size + LANES, KEY_PARTS * head_size
+    tiles, num_blocks, parts_size = head_size // LANES, -(-head_size // BLOCK), KEY_PARTS * head_size
+    ring_rows, input_size = ring_shape(head_size, num_taps)
     my_tiles, each_tile = (1, range) if IS_GPU else (tiles, span)
     num_cells = my_tiles * my_keys
     input_room, recalled_room, out_room = _BATCH * input_size, 2 * parts_size, _BATCH * parts_size

@@ -34,12 +34,15 @@ def measure(model: Model, usual: Placement, job: Job, repeats: int) -> Iterator[
     """Every case has the context that the long prompt needs, so that each differs from the first in one way."""
     stage = replace(usual.stage, max_context=FACTOR * job.prompt_tokens + job.decode_tokens + 1)
     usual = replace(usual, stage=stage)
+    long_job = replace(job, prompt_tokens=FACTOR * job.prompt_tokens)
+    long_context = replace(stage, max_context=FACTOR * stage.max_context)
+    many_slots = replace(stage, num_slots=FACTOR * stage.num_slots)
     num_workers = min(FACTOR * max(usual.num_workers, 1), model.geometry.num_layers)
     cases = {
         "usual": (usual, job),
-        f"prompt of {FACTOR * job.prompt_tokens:,}": (usual, replace(job, prompt_tokens=FACTOR * job.prompt_tokens)),
-        f"context of {FACTOR * stage.max_context:,}": (_with(usual, max_context=FACTOR * stage.max_context), job),
-        f"{FACTOR * stage.num_slots} slots": (_with(usual, num_slots=FACTOR * stage.num_slots), job),
+        f"prompt of {long_job.prompt_tokens:,}": (usual, long_job),
+        f"context of {long_context.max_context:,}": (replace(usual, stage=long_context), job),
+        f"{many_slots.num_slots} slots": (replace(usual, stage=many_slots), job),
         f"{num_workers} workers": (replace(usual, num_local_workers=num_workers, layer_split=()), job),
     }
     free_bytes = host.available_memory_bytes()
@@ -51,10 +54,6 @@ def measure(model: Model, usual: Placement, job: Job, repeats: int) -> Iterator[
             stage_bytes = sum(stage.memory_bytes for stage in engine.status().stages)
             host_bytes = free_bytes - host.available_memory_bytes()
         yield Growth(name, load_s, prompt_ms, decode_ms, stage_bytes / _MIB, host_bytes / _MIB)
-
-
-def _with(placement: Placement, **limits: int) -> Placement:
-    return replace(placement, stage=replace(placement.stage, **limits))  # type: ignore[arg-type]
 
 
 def _round(engine: Engine, job: Job) -> tuple[float, float]:
@@ -73,8 +72,6 @@ def _round(engine: Engine, job: Job) -> tuple[float, float]:
     for generation in [engine.submit(request) for request in requests]:
         list(generation)
     old, new = before.totals, engine.status().totals
-    prompt_s, decode_s = (
-        (new.prompt_s - old.prompt_s) / job.prompt_tokens,
-        (new.decode_s - old.decode_s) / job.decode_tokens,
-    )
+    prompt_s = (new.prompt_s - old.prompt_s) / job.prompt_tokens
+    decode_s = (new.decode_s - old.decode_s) / job.decode_tokens
     return 1e3 * prompt_s / len(requests), 1e3 * decode_s / len(requests)

@@ -82,6 +82,8 @@ def test_a_worker_is_private_and_is_restarted_when_it_dies_or_freezes(monkeypatc
         for number in (signal.SIGKILL, signal.SIGSTOP):
             (worker,) = worker_ids()
             os.kill(worker, number)
+            if number == signal.SIGSTOP:  # Its threads stop one by one, and the last could still answer.
+                os.waitid(os.P_PID, worker, os.WSTOPPED | os.WNOWAIT)
             with pytest.raises(StageLost, match=r"the loopback worker for layers \[0, 6\)"):
                 stage.run(chunk(0, 3))
             assert not stage.relink(PATIENCE_S) and worker not in worker_ids()

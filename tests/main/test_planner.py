@@ -16,6 +16,7 @@ from strata.main.drafting import Drafter, DraftOptions, head_bytes
 from strata.main.engine import Engine
 from strata.main.head import Head
 from strata.main.placement import Placement, survey_cluster
+from strata.main.planner import inventory
 from strata.main.planner.cards import paper_cluster, parse_cards
 from strata.main.planner.plan import Planner
 from strata.measure.synth import synthetic_model
@@ -170,6 +171,9 @@ def test_a_small_card_gets_the_last_layers_and_the_cpu_the_rest(monkeypatch):
 
     card = choice.Choice("cuda:0", "a small card", 1, cpu.target, open_card)
     monkeypatch.setattr(choice, "_FINDERS", {lambda: [card]: ["cuda"], lambda: [cpu]: ["cpu"]})
+    # Measured, the two would differ by noise alone.
+    speeds = {"cpu": on_paper("32:50").head.speed, "cuda:0": on_paper("32:500").head.speed}
+    monkeypatch.setattr(inventory, "measure_speed", lambda model, name: vars(speeds[name]))
     stages = run_like_plain(Placement("auto", None, 0, layer_split="auto"))
     assert [(stage.begin, stage.end, stage.device) for stage in stages] == [(0, 2, cpu.title), (2, 4, card.title)]
 

@@ -6,7 +6,7 @@ import os
 import sys
 import tempfile
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Set
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -22,19 +22,46 @@ _SYCL_LIBRARIES = (
     "libtbb.so.12",
 )
 _CPU_DRIVER = _LIBRARIES / "libintelocl.so"
+# The runtime's names for processors, newest first, and what each must have.
+_CPU_GENERATIONS = {
+    "cascadelake": {"avx2", "fma", "avx512f", "avx512bw", "avx512vl", "avx512dq", "avx512_vnni"},
+    "skx": {"avx2", "fma", "avx512f", "avx512bw", "avx512vl", "avx512dq"},
+    "core-avx2": {"avx2", "fma"},
+}
 _HUGE_PAGE_BYTES = 2 << 20
 _CORES = sorted(os.sched_getaffinity(0))
 _OWN_GROUPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 # In versions 2 and 1 of control groups: the limit, the use, and the prefix of counts that cover the groups below.
 _MEMORY_FILES = ("memory.max", "memory.current", ""), ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
 _placed_threads: set[int] = set()
+_error_lock = threading.Lock()
 
 
 def load_sycl_runtime() -> None:
     """Let `import dpctl` work and find the CPU device, beside any OpenCL drivers that the system has registered."""
     os.environ["OCL_ICD_FILENAMES"] = _prepended(_CPU_DRIVER, "OCL_ICD_FILENAMES")
+    # Left to itself, the runtime crashes on processors that are newer than it is, such as Zen 5.
+    if generation := cpu_generation(cpu_features()):
+        os.environ.setdefault("CL_CONFIG_CPU_TARGET_ARCH", generation)
     for name in _SYCL_LIBRARIES:
         ctypes.CDLL(str(_LIBRARIES / name), ctypes.RTLD_GLOBAL)
+
+
+def cpu_generation(features: Set[str]) -> str | None:
+    return next((name for name, needed in _CPU_GENERATIONS.items() if needed <= features), None)
+
+
+@contextmanager
+def withholding(line: bytes) -> Iterator[None]:
+    """Keep a library from writing that line to standard error. All else arrives when the block ends."""
+    with _error_lock, open(os.memfd_create("errors"), "rb") as held, open(os.dup(2), "wb") as errors:
+        os.dup2(held.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(errors.fileno(), 2)
+            held.seek(0)
+            errors.write(held.read().replace(line, b""))
 
 
 def sycl_interface(dpctl_folder: Path) -> ctypes.CDLL:

@@ -98,7 +98,9 @@ def _built(device: Any, spirv: Path, entry: str) -> Any:
 
 def find_devices(backend: str, kind: str) -> list[Any]:
     """The SYCL devices of a back end ("level_zero" or "opencl") and a kind ("cpu" or "gpu")."""
-    return dpctl.get_devices(backend=backend, device_type=kind)
+    # That warning is of no concern, since the runtime has been told what to compile for.
+    with host.withholding(b"SYCL CPU RT Warning: Unknown host CPU.\n"):
+        return dpctl.get_devices(backend=backend, device_type=kind)
 
 
 class SyclDevice(Device):

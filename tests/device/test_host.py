@@ -18,6 +18,26 @@ def test_the_cpu_device_is_found_with_no_variable_set_and_hides_no_registered_dr
 
 
 @pytest.mark.parametrize(
+    ("flags", "generation"),
+    [
+        ("avx2 fma avx512f avx512bw avx512vl avx512dq avx512_vnni avx512_vp2intersect", "cascadelake"),
+        ("avx2 fma avx512f avx512bw avx512vl avx512dq", "skx"),
+        ("avx2 fma avx_vnni", "core-avx2"),
+        ("avx sse4_2", None),
+    ],
+)
+def test_a_processor_is_named_to_the_runtime_by_what_it_can_do(flags, generation):
+    assert host.cpu_generation(set(flags.split())) == generation
+
+
+def test_only_the_named_line_is_withheld(capfd):
+    with host.withholding(b"noise\n"):
+        os.write(2, b"first\nnoise\nsecond\n")
+    os.write(2, b"noise\n")
+    assert capfd.readouterr().err == "first\nsecond\nnoise\n"
+
+
+@pytest.mark.parametrize(
     ("own", "files"),
     [
         (

@@ -38,6 +38,6 @@ def test_code_for_an_older_processor_is_kept_apart(tmp_path, monkeypatch):
     compile_kernels(target, [KERNEL])
     spirv = Path(shutil.copy(kernel_path(target, KERNEL), tmp_path))
     step_address.__wrapped__(name, spirv, KERNEL.entry, sycl.BUILD_OPTIONS)
-    monkeypatch.setenv("CL_CONFIG_CPU_TARGET_ARCH", "core-avx2")
+    monkeypatch.setenv("CL_CONFIG_CPU_TARGET_ARCH", "corei7")
     step_address.__wrapped__(name, spirv, KERNEL.entry, sycl.BUILD_OPTIONS)
     assert len([*tmp_path.glob("*.bin")]) == 2

@@ -10,7 +10,8 @@ class Target:
     """`is_gpu` chooses tilings and weight layouts, and `suffix` is that of a compiled kernel's file.
 
     A team has registers for `max_tiles` sets of eight running sums, beside what it is working on. With
-    `has_tile_product`, a warp can multiply tiles of bytes on a matrix unit.
+    `has_tile_product`, a warp can multiply tiles of bytes on a matrix unit. With `copies_ahead`, a group can fill its
+    shared memory while it works.
     """
 
     name: str
@@ -18,6 +19,7 @@ class Target:
     suffix: str = ".spv"
     max_tiles: int = 1
     has_tile_product: bool = False
+    copies_ahead: bool = False
 
 
 TARGETS = {
@@ -28,7 +30,7 @@ TARGETS = {
         Target("cpu-portable", is_gpu=False),
         Target("intel-gpu", is_gpu=True),
         Target("intel-gpu-on-cpu", is_gpu=True),
-        Target("nvidia", is_gpu=True, suffix=".ptx", max_tiles=4, has_tile_product=True),
+        Target("nvidia", is_gpu=True, suffix=".ptx", max_tiles=4, has_tile_product=True, copies_ahead=True),
         Target("nvidia-pascal", is_gpu=True, suffix=".ptx", max_tiles=4),
     )
 }

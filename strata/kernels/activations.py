@@ -17,6 +17,7 @@ from strata.kernels.lanes import (
     Reals,
     Words,
     as_bytes,
+    await_earlier,
     bits_of,
     float_of_bits,
     fma,
@@ -36,6 +37,7 @@ from strata.kernels.lanes import (
     sum_across,
     team,
     to_float,
+    uniform,
     unit,
     where,
 )
@@ -69,13 +71,20 @@ def _put_int8(out: Reals, first: Floats, second: Floats) -> None:
     out[SECOND_SUM] = scale * to_float(second_sum)
 
 
+def block_putter(encoding: str) -> Any:
+    """A device function that writes 32 values as a block, at a pointer."""
+    return _put_int8 if encoding == "int8" else _put_floats
+
+
 def block_writer(encoding: str) -> Any:
     """A device function that writes 32 values as one block of one row."""
-    put, words = _put_int8 if encoding == "int8" else _put_floats, BLOCK_WORDS[encoding]
+    put, words = block_putter(encoding), BLOCK_WORDS[encoding]
 
     @device_func
     def write(out: Reals, row: Int, block: Int, num_blocks: Int, panel: Int, first: Floats, second: Floats) -> None:
-        put(row_at(out, (row // panel * num_blocks + block) * panel + row % panel, words), first, second)
+        # A window has one panel, and need not wait for a division.
+        panels_before = uniform(0) if row < panel else row // panel
+        put(row_at(out, (panels_before * (num_blocks - 1) + block) * panel + row, words), first, second)
 
     return write
 
@@ -164,6 +173,7 @@ def encode(function: str) -> Any:
     ) -> None:
         steps, count = (num_blocks + step - 1) // step, num_blocks * BLOCK
         row, start = unit() // steps, unit() % steps * step
+        await_earlier()
         if row >= rows[ROW_COUNT]:
             return
         mine = row_at(x, row, x_stride)

@@ -46,8 +46,11 @@ def ring_shape(head_size: int, num_taps: int) -> tuple[int, int]:
     return num_taps - 1 + MAX_UNCERTAIN_ROWS, GATES * head_size + LANES
 
 
-def input_handlers(head_size: int, num_taps: int) -> tuple[Any, Any]:
-    """Device functions: `prepare` makes one kind of a position's inputs, and a group calls `remember` after a pass."""
+def input_handlers(head_size: int, num_taps: int) -> tuple[Any, Any, Any]:
+    """Device functions: `prepare` makes one kind of a position's inputs, and a group calls `remember` after a pass.
+
+    `place_of` is where a kind begins in a row of all the heads' inputs: [p ; 16 values for each head's gates].
+    """
     ring_rows, input_size = ring_shape(head_size, num_taps)
     num_vectors, at_once = input_size // LANES, 1 if IS_CRAMPED else head_size // LANES
 
@@ -55,6 +58,10 @@ def input_handlers(head_size: int, num_taps: int) -> tuple[Any, Any]:
     def channel_of(kind: Int, head: Head) -> Int:
         number, num_key_heads = head[0], head[1]
         return (kind * num_key_heads + where(kind == VALUE, number, number % num_key_heads)) * head_size
+
+    @device_func
+    def place_of(kind: Int, head: Head) -> Int:
+        return where(kind == GATES, (2 * head[1] + head[2]) * head_size + head[0] * LANES, channel_of(kind, head))
 
     @device_func
     def convolve(out: Shared, inputs: Inputs, head: Head, position: Int, kind: Int, taps: Reals, eps: Float) -> None:
@@ -88,13 +95,13 @@ def input_handlers(head_size: int, num_taps: int) -> tuple[Any, Any]:
         (ring, ring_stride, projected, stride, first), (number, _, num_heads, beta_start, alpha_start) = inputs, head
         padded = num_heads + LANES - 1 & -LANES
         if kind < GATES:
-            convolve(out + kind * head_size, inputs, head, position, kind, rates + 2 * padded, eps)
+            convolve(out, inputs, head, position, kind, rates + 2 * padded, eps)
         else:
             kept = ring + (position % ring_rows * ring_stride + GATES * head_size)
             fresh = row_at(projected, position - first, stride) + number
             beta, alpha = (fresh[beta_start], fresh[alpha_start]) if position >= first else (kept[0], kept[1])
             decay = exp(rates[number] * softplus(spread(alpha + rates[padded + number])))
-            store(out, GATES * head_size, where(lane() == 0, sigmoid(spread(beta)), decay))
+            store(out, 0, where(lane() == 0, sigmoid(spread(beta)), decay))
 
     @device_func
     def remember(inputs: Inputs, head: Head, end: Int) -> None:
@@ -108,4 +115,4 @@ def input_handlers(head_size: int, num_taps: int) -> tuple[Any, Any]:
             else:
                 store(kept, i, where(lane() == 0, fresh[beta_start + number], fresh[alpha_start + number]))
 
-    return prepare, remember
+    return prepare, remember, place_of

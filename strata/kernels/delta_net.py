@@ -56,6 +56,16 @@ from strata.kernels.sizes import (
 _BATCH = 8
 
 
+@device_func
+def span_start(rows: Words, index: Int) -> Int:
+    """The first row of the `index`-th slot in the pass, or the number of rows if there are not so many."""
+    row = uniform(0)
+    for _ in span(index):
+        if row < rows[ROW_COUNT]:
+            row += rows[row * ROW_WORDS + ROW_END] - rows[row * ROW_WORDS + ROW_POSITION]
+    return row
+
+
 def _recurrence(head_size: int) -> tuple[Any, Any, int]:
     """A GPU's team keeps one part of the keys of 16 value columns in registers, and a CPU's takes all the parts."""
     num_keys, my_parts = head_size // KEY_PARTS, 1 if IS_GPU else KEY_PARTS
@@ -92,7 +102,7 @@ def _recurrence(head_size: int) -> tuple[Any, Any, int]:
     return absorb, summed, my_parts * num_keys
 
 
-def _finisher(head_size: int, gate: str, summed: Any) -> Any:
+def finisher(head_size: int, gate: str, summed: Any) -> Any:
     opened, is_whole = {"silu": silu, "sigmoid": sigmoid}[gate], head_size % BLOCK == 0
 
     @device_func
@@ -135,7 +145,7 @@ def advance(head_size: int, num_taps: int, gate: str, max_teams: int) -> Any:
     (num_taps, channels), each from a multiple of 16 on.
     """
     absorb, summed, my_keys = _recurrence(head_size)
-    (prepare, remember), finish = input_handlers(head_size, num_taps), _finisher(head_size, gate, summed)
+    (prepare, remember, _), finish = input_handlers(head_size, num_taps), finisher(head_size, gate, summed)
     tiles, num_blocks, parts_size = head_size // LANES, -(-head_size // BLOCK), KEY_PARTS * head_size
     ring_rows, input_size = ring_shape(head_size, num_taps)
     my_tiles, each_tile = (1, range) if IS_GPU else (tiles, span)
@@ -162,11 +172,9 @@ def advance(head_size: int, num_taps: int, gate: str, max_teams: int) -> Any:
         int8s: Reals,
         int8_panel: Int,
     ) -> None:
-        head, row = group() % num_heads, uniform(0)
-        for _ in span(group() // num_heads):
-            row += rows[row * ROW_WORDS + ROW_END] - rows[row * ROW_WORDS + ROW_POSITION]
-            if row >= rows[ROW_COUNT]:
-                return
+        head, row = group() % num_heads, span_start(rows, group() // num_heads)
+        if row >= rows[ROW_COUNT]:
+            return
         mine = rows + row * ROW_WORDS
         slot, first, absorbed, end = mine[ROW_SLOT], mine[ROW_POSITION], mine[ROW_ABSORBED], mine[ROW_END]
         ring = row_at(rings, slot * ring_rows, num_heads * input_size) + head * input_size
@@ -188,7 +196,7 @@ def advance(head_size: int, num_taps: int, gate: str, max_teams: int) -> Any:
             for n in span(team(), NUM_KINDS * _BATCH, num_teams()):
                 kind, position, out = n // _BATCH, start + n % _BATCH, x + n % _BATCH * input_size
                 if position < end:
-                    prepare(out, inputs, this_head, position, kind, vectors + head_size, epsilon)
+                    prepare(out + kind * head_size, inputs, this_head, position, kind, vectors + head_size, epsilon)
             group_barrier()
             for tile in each_tile(my_tiles):
                 for r in span(count):

@@ -11,34 +11,50 @@ from numba_dpex import device_func, kernel
 
 from strata.kernels.elementary import exp, reciprocal, sigmoid
 from strata.kernels.lanes import (
+    IS_GPU,
     Floats,
     Int,
     Ints,
     Reals,
     Registers,
+    Shared,
     Words,
     as_words,
+    await_earlier,
     float_registers,
     fma,
     group,
-    int_registers,
+    group_barrier,
     lane,
     load,
+    load_packed,
     max_across,
     maximum,
     minimum,
     num_teams,
     row_at,
+    shared,
     span,
     spread,
     store,
     sum_across,
-    swap,
+    tally,
     team,
+    team_barrier,
     unit,
     where,
 )
-from strata.kernels.sizes import BLOCK, JOB_COUNT, JOB_EXPERT, JOB_SIZE, JOB_START, JOB_WORDS, LANES, ROW_COUNT
+from strata.kernels.sizes import (
+    BLOCK,
+    JOB_COUNT,
+    JOB_EXPERT,
+    JOB_SIZE,
+    JOB_START,
+    JOB_WORDS,
+    LANES,
+    MAX_TEAMS,
+    ROW_COUNT,
+)
 
 _LOWEST = -(2**31)
 
@@ -53,29 +69,27 @@ def _keys(logits: Reals, first: Int, num_experts: Int) -> Ints:
     return where(lane() < num_experts - first, maximum(where(bits < 0, bits ^ 0x7FFFFFFF, bits), _LOWEST + 1), _LOWEST)
 
 
-@device_func
-def _nth_greatest(values: Ints, n: Int) -> Int:
-    """Or the lowest key of an expert, if there are not so many."""
-    count, turned = spread(0), values
-    for step in range(LANES):
-        # In the order of a Gray code, single swaps bring every lane's value past every other lane.
-        count += where(turned >= values, 1, 0)
-        if step % 2 == 0:
-            turned = swap(turned, 1)
-        elif step % 4 == 1:
-            turned = swap(turned, 2)
-        elif step % 8 == 3:
-            turned = swap(turned, 4)
-        else:
-            turned = swap(turned, 8)
-    return maximum(max_across(where(count >= n, values, _LOWEST)), _LOWEST + 1)
-
-
 def route(num_vectors: int) -> Any:
     """Each row's best experts, the lower index first among equals, and their logits; and a job for each of them.
 
-    One group takes a row. The lanes' greatest logits give a floor that few reach, and each of those finds its own rank.
+    One group takes a row. The lanes' greatest logits give a floor that few reach. Those are listed, and then ranked.
     """
+    # After the list come words for the writes of idle lanes.
+    waste, best_room = num_vectors * LANES, MAX_TEAMS * LANES
+    list_room, count_room = waste + LANES, 2 * LANES
+
+    @device_func
+    def floor_of(bests: Shared, num_used: Int) -> Int:
+        """The `num_used`-th greatest of the lanes' keys, or the lowest key of an expert if there are not so many."""
+        best, count = spread(_LOWEST), spread(0)
+        for other in range(MAX_TEAMS if IS_GPU else 1):
+            best = maximum(best, load(bests, minimum(other, num_teams() - 1) * LANES))
+        mine = as_words(shared(best_room)) + team() * LANES
+        store(mine, 0, best)
+        team_barrier()
+        for other in range(LANES):
+            count += where(load_packed(mine, other) >= best, 1, 0)
+        return maximum(max_across(where(count >= num_used, best, _LOWEST)), _LOWEST + 1)
 
     @kernel
     def route(
@@ -89,58 +103,72 @@ def route(num_vectors: int) -> Any:
         num_experts: Int,
         num_used: Int,
     ) -> None:
-        row, keys, best = group(), int_registers(num_vectors), spread(_LOWEST)
-        if row >= rows[ROW_COUNT]:
+        row, num_rows, best = group(), rows[ROW_COUNT], spread(_LOWEST)
+        if row >= num_rows:
             return
-        mine = row_at(logits, row, stride)
-        for v in range(num_vectors):
-            keys[v] = _keys(mine, v * LANES, num_experts)
-            best = maximum(keys[v], best)
-        floor = _nth_greatest(best, num_used)
+        bests, counts = as_words(shared(best_room)), as_words(shared(count_room))
+        listed_keys, listed, mine = (
+            as_words(shared(list_room)),
+            as_words(shared(list_room)),
+            row_at(logits, row, stride),
+        )
+        counts[0] = 0
+        await_earlier()
+        for first in span(team() * LANES, num_experts, 2 * num_teams() * LANES):
+            # Two at a time, so that a GPU waits for both together.
+            second = minimum(first + num_teams() * LANES, waste - LANES)
+            best = maximum(best, maximum(_keys(mine, first, num_experts), _keys(mine, second, num_experts)))
+        store(bests, team() * LANES, best)
+        group_barrier()
+        floor = floor_of(bests, num_used)
         for first in span(team() * LANES, num_experts, num_teams() * LANES):
-            left = _keys(mine, first, num_experts)
-            key = max_across(left)
-            while key >= floor:
-                expert, ahead = first + LANES - max_across(where(left == key, LANES - lane(), 0)), spread(0)
-                for v in range(num_vectors):
-                    ahead += where(keys[v] > where(lane() < expert - v * LANES, key - 1, key), 1, 0)
-                rank = sum_across(ahead)
-                if rank < num_used:
-                    a = row * num_used + rank
-                    experts[a], scores[a], order[a], job = expert, mine[expert], a, jobs + a * JOB_WORDS
-                    job[JOB_SIZE], job[JOB_EXPERT], job[JOB_START] = 1, expert, a
-                left = where(first + lane() == expert, _LOWEST, left)
-                key = max_across(left)
+            keys = _keys(mine, first, num_experts)
+            place = where(keys >= floor, tally(counts, where(keys >= floor, 0, LANES + lane())), waste + lane())
+            listed_keys[place], listed[place] = keys, first + lane()
+        group_barrier()
+        for n in span(team(), counts[0], num_teams()):
+            key, expert, ahead = listed_keys[n], listed[n], spread(0)
+            score = mine[expert]
+            for first in span(0, counts[0], LANES):
+                others = where(first + lane() < counts[0], load(listed_keys, first), _LOWEST)
+                ahead += where(others > where(load(listed, first) < expert, key - 1, key), 1, 0)
+            rank = sum_across(ahead)
+            if rank < num_used:
+                a = row * num_used + rank
+                experts[a], scores[a], order[a], job = expert, score, a, jobs + a * JOB_WORDS
+                job[JOB_SIZE], job[JOB_EXPERT], job[JOB_START] = 1, expert, a
         if unit() == 0:
-            jobs[ROW_COUNT] = jobs[JOB_COUNT] = rows[ROW_COUNT] * num_used
+            jobs[ROW_COUNT] = jobs[JOB_COUNT] = num_rows * num_used
 
     return route
 
 
 def sort() -> Any:
-    """Replace the jobs with ones of up to `job_size`. One team takes an expert.
+    """Replace the jobs with ones of up to `job_size`. A group takes an expert, and each team a share of the search.
 
     `experts` and `order` have 16 words to spare, of which the latter's take the writes of idle lanes.
     """
+    room = 2 * MAX_TEAMS
 
     @kernel
     def sort(
         rows: Words, experts: Words, jobs: Words, order: Words, num_experts: Int, num_used: Int, job_size: Int
     ) -> None:
-        expert, count = unit(), rows[ROW_COUNT] * num_used
-        if expert >= num_experts:
-            return
+        expert, count, counts = group(), rows[ROW_COUNT] * num_used, as_words(shared(room))
         before = found = spread(0)
-        for i in span(0, count, LANES):
+        for i in span(team() * LANES, count, num_teams() * LANES):
             chosen = where(i + lane() < count, load(experts, i), num_experts)
             before += where(chosen < expert, 1, 0)
             found += where(chosen == expert, 1, 0)
-        start, size = sum_across(before), sum_across(found)
-        if size > 0:
-            cursor = spread(start)
+        counts[team()], counts[MAX_TEAMS + team()] = sum_across(before), sum_across(found)
+        group_barrier()
+        sizes = where(lane() < num_teams(), load(counts, MAX_TEAMS), 0)
+        start, size = sum_across(where(lane() < num_teams(), load(counts, 0), 0)), sum_across(sizes)
+        if counts[MAX_TEAMS + team()] > 0:
+            cursor = spread(start + sum_across(where(lane() < team(), sizes, 0)))
             for other in range(LANES - 1):
                 cursor += where(lane() > other, max_across(where(lane() == other, found, 0)), 0)
-            for i in span(0, count, LANES):
+            for i in span(team() * LANES, count, num_teams() * LANES):
                 is_mine = where(i + lane() < count, load(experts, i), num_experts) == expert
                 if max_across(where(is_mine, 1, 0)) != 0:
                     order[where(is_mine, cursor, count + lane())] = i + lane()
@@ -148,7 +176,7 @@ def sort() -> Any:
         # These bounds leave each expert enough places without counting the others' jobs.
         end = start + size
         first_job, end_job = start // job_size + minimum(expert, start), end // job_size + minimum(expert + 1, end)
-        for index in span(first_job, end_job):
+        for index in span(first_job + team(), end_job, num_teams()):
             job, begin = jobs + index * JOB_WORDS, minimum(start + (index - first_job) * job_size, end)
             job[JOB_SIZE], job[JOB_EXPERT], job[JOB_START] = minimum(end - begin, job_size), expert, begin
         if expert == num_experts - 1:
@@ -163,18 +191,23 @@ def mixer(num_used: int, has_shared: bool) -> tuple[Any, Any]:
 
     The first fills `num_used` + 1 registers with a row's weights, and the second gives 16 values of the row.
     """
+    team_room = -(-num_used // LANES) * LANES
+    room = MAX_TEAMS * team_room
 
     @device_func
     def weigh(weights: Registers, mixture: Mixture, row: Int) -> None:
-        scores, total = mixture[1] + row * num_used, spread(0.0)
+        scores, total, odds = mixture[1] + row * num_used, spread(0.0), shared(room) + team() * team_room
+        for first in range(0, num_used, LANES):
+            store(odds, first, exp(scores[minimum(first + lane(), num_used - 1)] - scores[0]))
+        if has_shared:
+            weights[num_used] = sigmoid(spread(row_at(mixture[3], row, mixture[4])[0]))
+        team_barrier()
         for rank in range(num_used):
-            weights[rank] = exp(spread(scores[rank] - scores[0]))
+            weights[rank] = load_packed(odds, rank)
             total += weights[rank]
         inverse = reciprocal(total)
         for rank in range(num_used):
             weights[rank] *= inverse
-        if has_shared:
-            weights[num_used] = sigmoid(spread(row_at(mixture[3], row, mixture[4])[0]))
 
     @device_func
     def mixed(weights: Registers, mixture: Mixture, row: Int, width: Int, i: Int) -> Floats:

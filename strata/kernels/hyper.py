@@ -10,8 +10,8 @@ from typing import Any
 from numba_dpex import device_func, kernel
 
 from strata.kernels.activations import block_writer, put_block
-from strata.kernels.elementary import inverse_root, sigmoid, silu
 from strata.kernels.experts import Mixture, mixer
+from strata.kernels.hyper_steps import steps
 from strata.kernels.lanes import (
     Bytes,
     Float,
@@ -19,14 +19,12 @@ from strata.kernels.lanes import (
     Int,
     Reals,
     Registers,
-    Shared,
     Words,
     await_earlier,
     float_registers,
     fma,
     group,
     group_barrier,
-    lane,
     load,
     minimum,
     num_teams,
@@ -40,7 +38,6 @@ from strata.kernels.lanes import (
     uniform,
     uniform_registers,
     unit,
-    where,
 )
 from strata.kernels.matrix import summer
 from strata.kernels.segments import FLOAT_TYPES
@@ -57,15 +54,15 @@ def _plain(weights: Registers, mixture: Mixture, row: Int, width: Int, i: Int) -
     return load(row_at(mixture[0], row, width), i)
 
 
-def exchange(num_streams: int, num_used: int = 0, has_shared: bool = False) -> Any:
+def exchange(num_streams: int, streams: int, num_used: int = 0, has_shared: bool = False) -> Any:
     """If it `writes`, each stream += its share * a block's result. If it `reads`, it then encodes gains * streams.
 
     The result is `outputs`, or with `num_used` a mixture of experts. `shares` has rows of whole blocks, and `squares`
-    gets the sum of squares of each block of each stream. One team takes `step` blocks of all a row's streams.
+    gets the sum of squares of each block of each stream. One team takes `step` blocks of `streams` of a row's.
     """
     weigh, result = mixer(num_used, has_shared) if num_used else (_no_weights, _plain)
     num_weights, share_stride = num_used + 1, -(-num_streams // BLOCK) * BLOCK
-    num_values = 2 * num_streams
+    num_values, num_sets = 2 * streams, num_streams // streams
 
     @kernel
     def exchange(
@@ -89,28 +86,32 @@ def exchange(num_streams: int, num_used: int = 0, has_shared: bool = False) -> A
         int8_panel: Int,
     ) -> None:
         num_blocks = width // BLOCK
-        steps = (num_blocks + step - 1) // step
-        row, start = unit() // steps, unit() % steps * step
+        num_steps, first_stream = (num_blocks + step - 1) // step, unit() % num_sets * streams
+        row, start = unit() // num_sets // num_steps, unit() // num_sets % num_steps * step
         if row >= rows[ROW_COUNT]:
             return
         mixture, weights = (outputs, scores, shared_outputs, shared_gates, gate_stride), float_registers(num_weights)
-        streams = row_at(hidden, row * num_streams, width)
+        mine, own_gains = row_at(hidden, row * num_streams + first_stream, width), gains + first_stream * width
         values = float_registers(num_values)
         gained = float_registers(num_values)
+        own_shares = float_registers(streams)
+        await_earlier()
+        for c in range(streams):
+            own_shares[c] = shares[row * share_stride + first_stream + c]
         weigh(weights, mixture, row)
         for block in span(start, minimum(start + step, num_blocks)):
             for n in range(num_values):
                 at = width * (n // 2) + block * BLOCK + n % 2 * LANES
-                values[n], gained[n] = load(streams, at), load(gains, at) if reads != 0 else spread(0.0)
+                values[n], gained[n] = load(mine, at), load(own_gains, at) if reads != 0 else spread(0.0)
             if writes != 0:
                 first = result(weights, mixture, row, width, block * BLOCK)
                 second = result(weights, mixture, row, width, block * BLOCK + LANES)
                 for n in range(num_values):
-                    values[n] = fma(shares[row * share_stride + n // 2], second if n % 2 else first, values[n])
-                    store(streams, width * (n // 2) + block * BLOCK + n % 2 * LANES, values[n])
+                    values[n] = fma(own_shares[n // 2], second if n % 2 else first, values[n])
+                    store(mine, width * (n // 2) + block * BLOCK + n % 2 * LANES, values[n])
             if reads != 0:
-                for c in range(num_streams):
-                    low, high, place = values[2 * c], values[2 * c + 1], num_blocks * c + block
+                for c in range(streams):
+                    low, high, place = values[2 * c], values[2 * c + 1], num_blocks * (first_stream + c) + block
                     squares[row * num_streams * num_blocks + place] = sum_across(fma(high, high, low * low))
                     out = floats, float_panel, int8s, int8_panel
                     put_block(out, row, place, num_streams * num_blocks, low * gained[2 * c], high * gained[2 * c + 1])
@@ -126,31 +127,17 @@ def mix(weight_type: str, columns: int, rolled: bool, sets: int, num_streams: in
     """
     request, sum_rows, block_bytes, x_words = summer(weight_type, 1, columns, rolled, sets)
     put_low = block_writer("f32" if weight_type in FLOAT_TYPES else "int8")
-    num_blocks, rank_blocks, share_stride = width // BLOCK, rank // BLOCK, -(-num_streams // BLOCK) * BLOCK
-    tile_bytes, num_tiles, mean = rank_blocks * block_bytes, 2 * num_streams, 1 / num_streams
+    _, _, _, low_block, mixed = steps(num_streams, width, rank)
+    num_blocks, rank_blocks = width // BLOCK, rank // BLOCK
+    tile_bytes, num_tiles, gate_stride = rank_blocks * block_bytes, 2 * num_streams, 2 * columns * LANES
     x_room = columns * rank_blocks * x_words
     gate_room = num_tiles * columns * LANES
     scale_room = columns * num_streams * LANES
 
     @device_func
-    def scale_of(squares: Reals, epsilon: Float) -> Float:
-        total = spread(0.0)
-        for i in range(0, num_blocks, LANES):
-            total += where(lane() + i < num_blocks, load(squares, i), 0.0)
-        return inverse_root(fma(sum_across(total), 1 / width, epsilon))
-
-    @device_func
     def tile_of(weights: Bytes, block: Int, tile: Int) -> Bytes:
         """`tile` counts the halves of that block in each stream."""
         return row_at(weights, (tile // 2 * num_blocks + block) * 2 + tile % 2, tile_bytes)
-
-    @device_func
-    def mixed(gates: Shared, scales: Shared, hidden: Reals, gains: Reals, i: Int) -> Floats:
-        total = spread(0.0)
-        for c in range(num_streams):
-            normed = load(hidden, i + c * width) * load(gains, i + c * width) * load(scales, c * LANES)
-            total = fma(sigmoid(load(gates, 2 * c * columns * LANES)), normed, total)
-        return total * mean
 
     @kernel
     def mix(
@@ -180,31 +167,11 @@ def mix(weight_type: str, columns: int, rolled: bool, sets: int, num_streams: in
             return
         x, gates, scales, offsets = shared(x_room), shared(gate_room), shared(scale_room), uniform_registers(columns)
         for n in span(team(), live * num_low_blocks, num_teams()):
-            column, block = n // num_low_blocks, n % num_low_blocks
-            first, second, found = spread(0.0), spread(0.0), float_registers(num_streams)
-            for c in range(num_streams):
-                stream = (first_row + column) * num_streams + c
-                scale = scale_of(squares + stream * num_blocks, epsilon)
-                low = row_at(lows, stream * num_low_blocks + block, BLOCK)
-                first, second = fma(scale, load(low, 0), first), fma(scale, load(low, LANES), second)
-                found[c] = scale
-            if block == 0:
-                for c in range(num_streams):
-                    store(scales, (column * num_streams + c) * LANES, found[c])
+            column, block, all_lows = n // num_low_blocks, n % num_low_blocks, (lows, num_low_blocks, squares, epsilon)
+            own_scales = scales + column * num_streams * LANES
+            first, second = low_block(all_lows, first_row + column, block, own_scales, shares, start == 0)
             if block < rank_blocks:
-                put_low(
-                    x,
-                    column,
-                    block,
-                    uniform(rank_blocks),
-                    uniform(columns),
-                    silu(first * mean),
-                    silu(second * mean),
-                )
-            elif start == 0:
-                mine = shares + ((first_row + column) * share_stride + (block - rank_blocks) * BLOCK)
-                store(mine, 0, 2.0 * sigmoid(first * mean))
-                store(mine, LANES, 2.0 * sigmoid(second * mean))
+                put_low(x, column, block, uniform(rank_blocks), uniform(columns), first, second)
         for c in range(columns):
             offsets[c] = c * x_words
 
@@ -215,10 +182,10 @@ def mix(weight_type: str, columns: int, rolled: bool, sets: int, num_streams: in
                 mine_up = tile_of(weights, block, tile + team() % sets), uniform(tile_bytes), grid
                 sum_rows(gates + tile * columns * LANES, mine_up, inputs, uniform(rank_blocks))
             for column in span(team(), live, num_teams()):
-                row = row_at(hidden, first_row + column, num_streams * width)
+                row, i = row_at(hidden, first_row + column, num_streams * width), block * BLOCK
                 own_scales = scales + column * num_streams * LANES
-                first = mixed(gates + column * LANES, own_scales, row, gains, block * BLOCK)
-                second = mixed(gates + (columns + column) * LANES, own_scales, row, gains, block * BLOCK + LANES)
+                first = mixed(gates + column * LANES, gate_stride, own_scales, row, gains, i)
+                second = mixed(gates + (columns + column) * LANES, gate_stride, own_scales, row, gains, i + LANES)
                 out = floats, float_panel, int8s, int8_panel
                 put_block(out, first_row + column, block, uniform(num_blocks), first, second)
 

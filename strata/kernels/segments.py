@@ -55,11 +55,8 @@ Input = tuple[Reals, Int, Registers, Int]
 
 def segment_adder(weight_type: str, tiles: int, columns: int, rolled: bool) -> tuple[Any, int]:
     """`add_segment`, and the bytes that a tile has for each block of 32 values."""
-    if weight_type in FLOAT_TYPES:
-        (add_block, block_bytes), is_whole = _float_adder(weight_type, tiles, columns), False
-    else:
-        add_block, block_bytes = _quantized_adder(weight_type, tiles, columns, rolled)
-        is_whole = FORMATS[weight_type].block_values == SEGMENT
+    add_block, block_bytes = block_adder(weight_type, tiles, columns, rolled)
+    is_whole = weight_type in FORMATS and FORMATS[weight_type].block_values == SEGMENT
     # Unrolling puts all of a GPU lane's loads in flight at once. On a CPU it would only spill registers, and a wide
     # float product has enough to do in one block.
     unrolled = IS_GPU and (weight_type not in FLOAT_TYPES or tiles * columns <= 2)
@@ -74,6 +71,13 @@ def segment_adder(weight_type: str, tiles: int, columns: int, rolled: bool) -> t
                 add_block(sums, weights, x, j)
 
     return add_segment, block_bytes
+
+
+def block_adder(weight_type: str, tiles: int, columns: int, rolled: bool) -> tuple[Any, int]:
+    """The same with `add_block(sums, weights, x, i)`, which adds block `i` alone."""
+    if weight_type in FLOAT_TYPES:
+        return _float_adder(weight_type, tiles, columns)
+    return _quantized_adder(weight_type, tiles, columns, rolled)
 
 
 @cache

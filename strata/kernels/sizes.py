@@ -33,8 +33,11 @@ MAX_UNCERTAIN_ROWS = 16
 # which may be 0, its expert, and where its assignments begin in their sorted order.
 JOB_COUNT, JOB_SIZE, JOB_EXPERT, JOB_START, JOB_WORDS = 1, 2, 3, 4, 3
 
-# The columns that a warp takes through its matrix unit together.
-TILE_COLUMNS = 32
+# A staged product's group: the columns that it takes together, and its teams.
+TILE_COLUMNS, TILE_TEAMS = 64, 8
+
+# The most of its weights that a lane holds in registers. It reads the rest of a segment as it works through those.
+HELD_BYTES = 256
 
 # A delta net's keys are summed in this many stretches, which are then added in pairs.
 KEY_PARTS = 4

@@ -1,7 +1,8 @@
 """Quantized products of many columns on NVIDIA's matrix units. The sums are those of `matrix`, bit for bit.
 
-A group of 16 teams takes 256 weight rows and up to 32 columns. Each lane decodes its own row into shared memory, in
-the form of an int8 block of activations, and its warp then multiplies those 32 rows by all the columns.
+A group takes a weight row for each lane and up to 64 columns, a stage of two blocks at a time. Each lane decodes its own
+row into shared memory, in the form of an int8 block of activations, and its warp then multiplies those 32 rows by all the
+columns. Meanwhile the columns' next stage is copied in.
 """
 
 from typing import Any
@@ -19,24 +20,24 @@ from strata.kernels.lanes import (
     Shared,
     Words,
     as_words,
+    finish_copies,
     float_of_bits,
     float_registers,
     fma,
     group,
-    group_barrier,
     int_registers,
-    lane,
-    load_packed,
+    item,
     minimum,
     own,
     request_weights,
     row_at,
     shared,
     span,
+    start_copy,
     team,
     uniform_registers,
 )
-from strata.kernels.lanes.warps import add_tile_dot, warp_barrier
+from strata.kernels.lanes.warps import load_tile, store_pair, tile_dot, warp_barrier
 from strata.kernels.segments import SEGMENT_BLOCKS, grid_stager
 from strata.kernels.sizes import (
     BLOCK,
@@ -47,108 +48,141 @@ from strata.kernels.sizes import (
     JOB_START,
     JOB_WORDS,
     LANES,
-    MAX_TEAMS,
     ROW_COUNT,
     SEGMENT,
     TILE_COLUMNS,
+    TILE_TEAMS,
 )
 
-_WORDS, _WARP = BLOCK_WORDS["int8"], 2 * LANES
-_ROOM = MAX_TEAMS * LANES * _WORDS
-# A lane's sums are (8 columns, 4 rows). Those are the columns 8a + 2q + b and the rows 8r + g of lane 4g + q.
-_COLUMNS, _ROWS = 8, 4
-_NUM_SUMS = _COLUMNS * _ROWS
-
-
-@device_func
-def _item() -> Int:
-    return team() * LANES + own(lane())
+_WORDS, _WARP, _ITEMS, _STAGE = BLOCK_WORDS["int8"], 2 * LANES, TILE_TEAMS * LANES, 2
+_ROWS_WORDS, _COLUMNS_WORDS = _ITEMS * _WORDS, TILE_COLUMNS * _WORDS
+_ROWS_ROOM, _COLUMNS_ROOM = _STAGE * _ROWS_WORDS, 2 * _STAGE * _COLUMNS_WORDS
+# Pieces of 16 bytes: those of a block, and those of a stage that each lane copies.
+_PIECES = _WORDS // 4
+_COPIES = _STAGE * TILE_COLUMNS * _PIECES // _ITEMS
+# A lane's sums are (8 columns, 8 rows). Those are the columns 8c + g and the rows 8a + 2q + b of a warp's lane 4g + q.
+_COLUMNS = _ROWS = 8
+_NUM_SUMS, _NUM_FACTORS = _COLUMNS * _ROWS, 4 * _ROWS
 
 
 @device_func
 def _column(index: Int) -> Int:
-    return index // 2 * 8 + index % 2 + _item() % 4 * 2
+    return index * 8 + item() % _WARP // 4
 
 
 @device_func
 def _row(index: Int) -> Int:
     """Among the group's."""
-    return (_item() & -_WARP) + index * 8 + _item() % _WARP // 4
+    return (item() & -_WARP) + item() % 4 * 2 + (index // 2 * 8 + index % 2)
 
 
-def _summer(weight_type: str) -> tuple[Any, int]:
-    decode, block_values, block_bytes, _, scale_group, has_offset, _ = FORMATS[weight_type]
-    stage_grid = grid_stager(weight_type)
-    parts, halves_at_once = block_values // BLOCK, scale_group // 16
-    part_bytes = LANES * block_bytes // parts
-    step_bytes, segment_bytes = 0 if block_values == SEGMENT else LANES * block_bytes, SEGMENT_BLOCKS * part_bytes
-    x_sum = SUM if scale_group == BLOCK else FIRST_SUM
-    each_block, is_whole = range if block_values == SEGMENT else span, block_values == SEGMENT
+@device_func
+def _copied_column(copy: Int) -> Int:
+    return (item() + copy * _ITEMS) // _PIECES % TILE_COLUMNS
+
+
+@device_func
+def _copy_stage(staged: Shared, x: Reals, offsets: Registers, block_words: Int, live: Int, num_left: Int) -> None:
+    for copy in range(_COPIES):
+        piece = item() + copy * _ITEMS
+        block = piece // (_PIECES * TILE_COLUMNS)
+        if (_copied_column(copy) < live) & (block < num_left):
+            start_copy(staged + piece * 4, x + (offsets[copy] + block * block_words + piece % _PIECES * 4))
+
+
+def _block_adder(weight_type: str) -> Any:
+    scale_group, has_offset = FORMATS[weight_type].group, FORMATS[weight_type].has_offset
+    halves_at_once, x_sum = scale_group // 16, SUM if scale_group == BLOCK else FIRST_SUM
 
     @device_func
-    def unpack(decoded: Shared, stored: Bytes, part: Int, grid: Words) -> None:
-        codes, mine = int_registers(8), decoded + _item() * _WORDS
+    def add_block(sums: Registers, decoded: Shared, x: Shared, num_columns: Int) -> None:
+        """For the first `num_columns` of each lane's, which is a constant."""
+        codes, x_codes, dots = uniform_registers(8), uniform_registers(4), uniform_registers(4)
+        for tile in range(2):
+            row = (item() & -_WARP) + item() % _WARP // LANES * 8 + item() % 8
+            load_tile(codes + 4 * tile, decoded + (row * _WORDS + item() // 8 % 2 * 4) + tile * LANES * _WORDS)
+        factors, x_factors = float_registers(_NUM_FACTORS), float_registers(8)
+        for n in range(_NUM_FACTORS):
+            factors[n] = (decoded + _row(0) * _WORDS)[(n // 8 * 8 + n // 4 % 2) * _WORDS + SCALE + n % 4]
+        for first in range(0, _COLUMNS, 2):
+            if first < num_columns:
+                load_tile(x_codes, x + (item() % LANES * _WORDS + team() % 2 * 4) + first * 8 * _WORDS)
+                for n in range(8):
+                    x_factors[n] = (x + _column(0) * _WORDS)[(first + n // 4) * 8 * _WORDS + SCALE + n % 4]
+                for half in range(0, 2, halves_at_once):
+                    for top in range(0, _ROWS, 2):
+                        # Sums that start from these bits are floats already, but for a subtraction.
+                        tile_dot(dots, ROUNDER_BITS, x_codes + 2 * half, codes + (top + half), halves_at_once)
+                        for j in range(4):
+                            w, column = factors + (4 * (top + j % 2) + 2 * half), x_factors + j // 2 * 4
+                            n = (first + j // 2) * _ROWS + top + j % 2
+                            if first + j // 2 < num_columns:
+                                sums[n] = fma(float_of_bits(dots[j]) - ROUNDER, w[0] * column[0], sums[n])
+                                if has_offset:
+                                    sums[n] = fma(w[1], column[(SECOND_SUM if half else x_sum) - SCALE], sums[n])
+
+    return add_block
+
+
+def _summer(weight_type: str, column_step: int) -> tuple[Any, int]:
+    """Of each lane's columns, a multiple of `column_step` is worked on. Each such number has code of its own."""
+    decode, block_values, block_bytes, *_ = FORMATS[weight_type]
+    stage_grid, add_block, parts = grid_stager(weight_type), _block_adder(weight_type), block_values // BLOCK
+    part_bytes = LANES * block_bytes // parts
+    segment_bytes, is_whole = SEGMENT_BLOCKS * part_bytes, block_values == SEGMENT
+
+    @device_func
+    def unpack(mine: Shared, stored: Bytes, part: Int, grid: Words) -> None:
+        codes = int_registers(8)
         scale, offset, second_scale, second_offset = decode(stored, part, codes, grid)
-        warp_barrier()
         for j in range(8):
             as_words(mine)[j] = own(codes[j])
         mine[8], mine[9], mine[10], mine[11] = own(scale), own(offset), own(second_scale), own(second_offset)
-        warp_barrier()
 
     @device_func
-    def add_block(sums: Registers, decoded: Shared, x: Shared, live: Int) -> None:
-        codes, factors, dots = uniform_registers(8), float_registers(16), uniform_registers(4)
-        for r in range(_ROWS):
-            row = decoded + _row(r) * _WORDS
-            codes[r], codes[_ROWS + r] = as_words(row)[_item() % 4], as_words(row)[_item() % 4 + 4]
-            for j in range(4):
-                factors[4 * r + j] = load_packed(row, 8 + j)
-        for first in range(0, _COLUMNS, 2):
-            if first * 4 < live:
-                x_codes = as_words(x) + ((first * 4 + _item() % _WARP // 4) * _WORDS + _item() % 4)
-                for top in range(0, _ROWS, 2):
-                    for half in range(0, 2, halves_at_once):
-                        # Sums that start from these bits are floats already, but for a subtraction.
-                        for j in range(4):
-                            dots[j] = ROUNDER_BITS
-                        for h in range(half, half + halves_at_once):
-                            add_tile_dot(dots, codes[h * _ROWS + top], codes[h * _ROWS + top + 1], x_codes[4 * h])
-                        for j in range(4):
-                            r, c = top + j // 2, first + j % 2
-                            block, scale = x + _column(c) * _WORDS, factors[4 * r + 2 * half]
-                            total = fma(
-                                float_of_bits(dots[j]) - ROUNDER, scale * load_packed(block, SCALE), sums[c * _ROWS + r]
-                            )
-                            if has_offset:
-                                total = fma(
-                                    factors[4 * r + 2 * half + 1],
-                                    load_packed(block, SECOND_SUM if half else x_sum),
-                                    total,
-                                )
-                            sums[c * _ROWS + r] = total
+    def unpack_stage(mine: Shared, tile: Bytes, first: Int, count: Int, grid: Words) -> None:
+        # A decoder needs its part as a constant.
+        for part in range(0, parts, _STAGE):
+            if first % parts == part:
+                for i in range(_STAGE):
+                    block = first // parts if parts > 1 else minimum(first + i, count - 1)
+                    unpack(mine + i * _ROWS_WORDS, tile + block * (parts * part_bytes), (part + i) % parts, grid)
 
     @device_func
     def sum_rows(
-        totals: Registers, tile: Bytes, grid: Words, x: Reals, block_words: Int, live: Int, count: Int
+        totals: Registers,
+        tile: Bytes,
+        grid: Words,
+        x: Reals,
+        offsets: Registers,
+        block_words: Int,
+        live: Int,
+        count: Int,
     ) -> None:
-        """`tile` is the team's, and `x` the first of `count` blocks of the column that has the lane's number."""
-        sums, decoded, staged = float_registers(_NUM_SUMS), shared(_ROOM), shared(_ROOM)
-        staged_grid = stage_grid(grid)
+        """`tile` is the team's. `offsets` are where in `x` the first block of each `_copied_column` is."""
+        sums, decoded, staged = float_registers(_NUM_SUMS), shared(_ROWS_ROOM), shared(_COLUMNS_ROOM)
+        request_weights(tile, segment_bytes)
+        _copy_stage(staged, x, offsets, block_words, live, count)
+        staged_grid, num_steps = stage_grid(grid), (live - 1) // (8 * column_step) + 1
         for n in range(_NUM_SUMS):
             totals[n] = 0.0
         for start in span(0, count, SEGMENT_BLOCKS):
-            segment = tile + start * part_bytes
-            request_weights(segment + segment_bytes if start + SEGMENT_BLOCKS < count else segment, segment_bytes)
-            block = x + minimum(start + _item() // _WARP, count - 1) * block_words
-            group_barrier()
-            for j in range(_WORDS):
-                staged[_item() * _WORDS + j] = load_packed(block, j)
-            group_barrier()
+            if start + SEGMENT_BLOCKS < count:
+                request_weights(tile + (start + SEGMENT_BLOCKS) * part_bytes, segment_bytes)
             for n in range(_NUM_SUMS):
                 sums[n] = 0.0
-            for i in each_block(SEGMENT_BLOCKS if is_whole else minimum(count - start, SEGMENT_BLOCKS)):
-                unpack(decoded, segment + i // parts * step_bytes, i % parts, staged_grid)
-                add_block(sums, decoded, staged + i * TILE_COLUMNS * _WORDS, live)
+            for first in span(start, minimum(start + SEGMENT_BLOCKS, count), _STAGE):
+                warp_barrier()
+                unpack_stage(decoded + item() * _WORDS, tile, first, count, staged_grid)
+                finish_copies()
+                after, num_left = first + _STAGE, count - first - _STAGE
+                later = staged + after % (2 * _STAGE) * _COLUMNS_WORDS
+                _copy_stage(later, x + after * block_words, offsets, block_words, live, num_left)
+                for steps in range(1, _COLUMNS // column_step + 1):
+                    if num_steps == steps:
+                        for i in span(_STAGE if is_whole else minimum(count - first, _STAGE)):
+                            columns = staged + (first + i) % (2 * _STAGE) * _COLUMNS_WORDS
+                            add_block(sums, decoded + i * _ROWS_WORDS, columns, steps * column_step)
             for n in range(_NUM_SUMS):
                 totals[n] += sums[n]
 
@@ -156,8 +190,8 @@ def _summer(weight_type: str) -> tuple[Any, int]:
 
 
 def product(weight_type: str) -> Any:
-    """As `matrix.product`, with panels of 32."""
-    sum_rows, block_bytes = _summer(weight_type)
+    """As `matrix.product`, with panels of 64."""
+    sum_rows, block_bytes = _summer(weight_type, _COLUMNS)
 
     @kernel
     def product(
@@ -177,34 +211,38 @@ def product(weight_type: str) -> Any:
         accumulate: Int,
     ) -> None:
         stretch, first_row = group() // num_panels, group() % num_panels * panel
-        first_tile, piece = stretch // num_pieces * MAX_TEAMS, stretch % num_pieces
+        first_tile, piece = stretch // num_pieces * TILE_TEAMS, stretch % num_pieces
         live, totals = minimum(rows[ROW_COUNT] - first_row, panel), float_registers(_NUM_SUMS)
         if live <= 0:
             return
         tile = row_at(
             weights, minimum(first_tile + team(), num_tiles - 1) * num_pieces + piece, num_blocks * block_bytes
         )
-        inputs = row_at(x, first_row * num_pieces + piece * panel, num_blocks * _WORDS)
-        sum_rows(
-            totals, tile, grid, inputs + minimum(_item() % _WARP, live - 1) * _WORDS, panel * _WORDS, live, num_blocks
+        inputs, offsets = (
+            row_at(x, first_row * num_pieces + piece * panel, num_blocks * _WORDS),
+            uniform_registers(_COPIES),
         )
+        for copy in range(_COPIES):
+            offsets[copy] = _copied_column(copy) * _WORDS
+        sum_rows(totals, tile, grid, inputs, offsets, panel * _WORDS, live, num_blocks)
         for c in range(_COLUMNS):
             out = row_at(y, first_row + _column(c), y_stride) + y_stride // num_pieces * piece
-            for r in range(_ROWS):
-                row, total = first_tile * LANES + _row(r), own(totals[c * _ROWS + r])
+            for r in range(0, _ROWS, 2):
+                row = first_tile * LANES + _row(r)
+                first, second = own(totals[c * _ROWS + r]), own(totals[c * _ROWS + r + 1])
                 if _column(c) < live and row < num_tiles * LANES:
                     if has_bias != 0:
-                        total += bias[row]
+                        first, second = first + bias[row], second + bias[row + 1]
                     if accumulate != 0:
-                        total += out[row]
-                    out[row] = total
+                        first, second = first + out[row], second + out[row + 1]
+                    store_pair(out + row, first, second)
 
     return product
 
 
-def routed_product(weight_type: str) -> Any:
-    """As `matrix.routed_product`, with jobs of up to 32."""
-    sum_rows, block_bytes = _summer(weight_type)
+def routed_product(weight_type: str, column_step: int = 1) -> Any:
+    """As `matrix.routed_product`, with jobs of up to 64."""
+    sum_rows, block_bytes = _summer(weight_type, column_step)
 
     @kernel
     def routed_product(
@@ -220,23 +258,23 @@ def routed_product(weight_type: str) -> Any:
         panel: Int,
         assignments_per_row: Int,
     ) -> None:
-        num_groups = (num_tiles + MAX_TEAMS - 1) // MAX_TEAMS
-        index, first_tile = group() // num_groups, group() % num_groups * MAX_TEAMS
-        job, totals = jobs + index * JOB_WORDS, float_registers(_NUM_SUMS)
+        num_groups = (num_tiles + TILE_TEAMS - 1) // TILE_TEAMS
+        index, first_tile = group() // num_groups, group() % num_groups * TILE_TEAMS
+        job, totals, offsets = jobs + index * JOB_WORDS, float_registers(_NUM_SUMS), uniform_registers(_COPIES)
         live, expert, assignments = job[JOB_SIZE], job[JOB_EXPERT], order + job[JOB_START]
         if index >= jobs[JOB_COUNT] or live == 0:
             return
         tile = row_at(
             weights, expert * num_tiles + minimum(first_tile + team(), num_tiles - 1), num_blocks * block_bytes
         )
-        x_row = assignments[minimum(_item() % _WARP, live - 1)] // assignments_per_row
-        inputs = row_at(x, x_row // panel * num_blocks * panel + x_row % panel, _WORDS)
-        sum_rows(totals, tile, grid, inputs, panel * _WORDS, live, num_blocks)
+        for copy in range(_COPIES):
+            x_row = assignments[minimum(_copied_column(copy), live - 1)] // assignments_per_row
+            offsets[copy] = (x_row // panel * num_blocks * panel + x_row % panel) * _WORDS
+        sum_rows(totals, tile, grid, x, offsets, panel * _WORDS, live, num_blocks)
         for c in range(_COLUMNS):
-            if _column(c) < live:
-                out = row_at(y, assignments[_column(c)], y_stride) + first_tile * LANES
-                for r in range(_ROWS):
-                    if first_tile * LANES + _row(r) < num_tiles * LANES:
-                        out[_row(r)] = own(totals[c * _ROWS + r])
+            out = row_at(y, assignments[minimum(_column(c), live - 1)], y_stride) + first_tile * LANES
+            for r in range(0, _ROWS, 2):
+                if (_column(c) < live) & (first_tile * LANES + _row(r) < num_tiles * LANES):
+                    store_pair(out + _row(r), own(totals[c * _ROWS + r]), own(totals[c * _ROWS + r + 1]))
 
     return routed_product

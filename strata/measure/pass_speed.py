@@ -87,5 +87,5 @@ def time_passes(
 def _parts(launches: Sequence[Launch]) -> Iterator[tuple[str, list[Launch]]]:
     yield "experts", [launch for launch in launches if "routed_product" in launch.kernel.name]
     # A read is an exchange, a product and a mix.
-    ends = [index + 1 for index, launch in enumerate(launches) if launch.kernel.name == "hyper.mix"]
+    ends = [index + 1 for index, launch in enumerate(launches) if launch.kernel.name.endswith(".mix")]
     yield "hyper", [launch for end in ends for launch in launches[end - 3 : end]]

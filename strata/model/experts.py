@@ -36,7 +36,7 @@ class Experts:
         route = Kernel.of("experts.route", num_vectors=-(-self.num_experts // LANES))
         arguments = work.rows, logits, experts, scores, jobs.table, jobs.order, stride, self.num_experts, self.num_used
         first = [work.grouped(route, width, *arguments)]
-        second = [*work.multiply_routed(self.gate_up, jobs, inner, by_row=True)]
+        second = [*work.encode("swiglu", count, inner, self.gate_up.num_outputs, self.down, rows=jobs.table)]
         # The shared expert's steps go beside the routed ones'.
         if down := self.shared_down:
             shared, gates = work.products(down, width, "shared out"), logits.at(4 * front.start_of(1))
@@ -46,9 +46,9 @@ class Experts:
         if jobs.size > 1:
             sizes = self.num_experts, self.num_used, jobs.size
             sort = Kernel.of("experts.sort")
-            yield work.independent(sort, self.num_experts, work.rows, experts, jobs.table, jobs.order, *sizes)
+            yield work.grouped(sort, self.num_experts, work.rows, experts, jobs.table, jobs.order, *sizes)
+        yield from work.together(width, work.multiply_routed(self.gate_up, jobs, inner, by_row=True))
         yield from work.together(width, second)
-        yield from work.encode("swiglu", count, inner, self.gate_up.num_outputs, self.down, rows=jobs.table)
         yield from work.multiply_routed(self.down, jobs, outputs, by_row=False)
 
         result, length = self.front.result(work, width), self.down.num_outputs

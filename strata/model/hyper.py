@@ -16,8 +16,8 @@ from strata.model.workspace import Workspace
 _EXCHANGE = "hyper.exchange"
 # Where that kernel's arguments for the result end, and its flags for writing and for reading stand.
 _RESULT_END, _WRITES, _READS = 5, 10, 11
-# Blocks of a row that one group mixes, in a window and in a chunk. Each group first prepares `up`'s whole input.
-_GPU_STEPS, _CPU_STEPS = (1, 8), (2, 16)
+# Blocks of a row that a CPU's group mixes, in a window and in a chunk. Each group first prepares `up`'s whole input.
+_CPU_STEPS = 2, 16
 
 
 class HyperRead:
@@ -29,7 +29,9 @@ class HyperRead:
     def __init__(self, gains: np.ndarray, epsilon: float, down: Projection, up: Projection, writes: bool) -> None:
         self.num_streams, self.stream_width = gains.shape
         self._gains, self._epsilon, self._writes = Buffer.holding(gains), epsilon, writes
-        self._down, (self._up,) = down.in_pieces(self.num_streams), up.matrices
+        self._down, self._up = down.in_pieces(self.num_streams), up
+        self._sizes = {"num_streams": self.num_streams, "width": self.stream_width, "rank": up.padded_row_length}
+        self._num_low_blocks = self._down.num_outputs // self.num_streams // BLOCK
 
     def result(self, work: Workspace, width: int) -> Place:
         return work.scratch("block result", 4 * width * self.stream_width).at(0)
@@ -39,18 +41,43 @@ class HyperRead:
         arguments: list[Argument] = [result, result, result, result, 0, work.rows, work.hidden]
         arguments += [self._shares(work, width), self.stream_width, work.step, int(writes), int(reads)]
         arguments += [self._gains, self._squares(work, width), *work.encodings(width, self._down)]
-        return work.stepped(Kernel.of(_EXCHANGE, num_streams=self.num_streams), width, self.stream_width, *arguments)
+        # A window on a GPU needs many short teams more than it needs to read the result only once.
+        streams = 1 if work.target.is_gpu and width <= tiling.MAX_NARROW else self.num_streams
+        kernel = Kernel.of(_EXCHANGE, num_streams=self.num_streams, streams=streams)
+        return work.stepped(kernel, width * self.num_streams // streams, self.stream_width, *arguments)
 
     def launches(self, work: Workspace, width: int, *projections: Projection) -> Iterator[Launch]:
         """Make the mixed streams the input of the `projections`."""
-        lows, up, target = work.products(self._down, width, "hyper low"), self._up, work.target
+        lows, out = work.products(self._down, width, "hyper low"), work.encodings(width, *projections)
         yield self.exchange(work, width, writes=self._writes, reads=True)
         yield from work.multiply(self._down, width, lows)
+        if work.target.is_gpu and width > tiling.MAX_NARROW:
+            yield from self._mix_apart(work, width, lows, out)
+        else:
+            yield self._mix(work, width, lows, out)
 
+    def _mix_apart(self, work: Workspace, width: int, lows: Place, out: tuple[Argument, ...]) -> Iterator[Launch]:
+        """A chunk gains more from the best tiling of `up` than it loses to two more launches."""
+        scales = work.scratch("stream scales", 4 * width * self.num_streams * LANES)
+        arguments = work.rows, lows, self._num_low_blocks, self._squares(work, width), self._epsilon, scales
+        arguments += self._shares(work, width), *work.encodings(width, self._up)
+        yield work.independent(Kernel.of("hyper_chunks.lower", **self._sizes), width * self._num_low_blocks, *arguments)
+        gates, blend = work.products(self._up, width), Kernel.of("hyper_chunks.blend", **self._sizes)
+        yield from work.multiply(self._up, width, gates)
+        yield work.stepped(blend, width, self.stream_width, work.rows, gates, scales, work.hidden, self._gains, *out)
+
+    def _mix(self, work: Workspace, width: int, lows: Place, out: tuple[Argument, ...]) -> Launch:
+        (up,), target = self._up.matrices, work.target
+        panel = tiling.columns(target, up.encoding, width)
+        leading = work.rows, up.weights, up.grid, lows, self._squares(work, width), work.hidden, self._gains
+        leading += (self._shares(work, width),)
+        if shape := tiling.window_group(target, up.encoding, width, up.num_blocks, 2 * self.num_streams):
+            sizes = {"columns": panel, "num_low_blocks": self._num_low_blocks, "max_teams": shape["max_teams"]}
+            kernel = Kernel.of("hyper_windows.mix", weight_type=up.weight_type, **sizes, **self._sizes)
+            return Launch(kernel, self.stream_width // BLOCK, shape["max_teams"], (*leading, self._epsilon, *out))
         sets = math.gcd(2 * self.num_streams, 8) if target.is_gpu else 1
         num_teams = min(sets * -(-up.num_blocks * BLOCK // SEGMENT), MAX_TEAMS) if target.is_gpu else 1
-        step = (_GPU_STEPS if target.is_gpu else _CPU_STEPS)[width > tiling.MAX_NARROW]
-        panel = tiling.columns(target, up.encoding, width)
+        step = 1 if target.is_gpu else _CPU_STEPS[width > tiling.MAX_NARROW]
         num_panels = -(-width // panel)
         kernel = Kernel.of(
             "hyper.mix",
@@ -58,16 +85,10 @@ class HyperRead:
             columns=panel,
             rolled=tiling.is_rolled(target, up.encoding, width),
             sets=sets,
-            num_streams=self.num_streams,
-            width=self.stream_width,
-            rank=up.num_blocks * BLOCK,
+            **self._sizes,
         )
-        arguments = (
-            *(work.rows, up.weights, up.grid, lows, self._squares(work, width), work.hidden, self._gains),
-            *(self._shares(work, width), self._down.num_outputs // self.num_streams // BLOCK, self._epsilon),
-            *(panel, num_panels, step, *work.encodings(width, *projections)),
-        )
-        yield Launch(kernel, -(-self.stream_width // (BLOCK * step)) * num_panels, num_teams, arguments)
+        arguments = *leading, self._num_low_blocks, self._epsilon, panel, num_panels, step, *out
+        return Launch(kernel, -(-self.stream_width // (BLOCK * step)) * num_panels, num_teams, arguments)
 
     def _shares(self, work: Workspace, width: int) -> Buffer:
         """How much of the next result each stream takes, as the latest read has decided."""

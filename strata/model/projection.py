@@ -9,7 +9,7 @@ import numpy as np
 
 from strata.device.plan import Argument, Buffer, Kernel, Launch, Place
 from strata.device.target import Target
-from strata.kernels.sizes import BLOCK, LANES, MAX_TEAMS, SEGMENT
+from strata.kernels.sizes import BLOCK, LANES, MAX_TEAMS, SEGMENT, TILE_TEAMS
 from strata.model import tiling
 from strata.model.layout import FLOAT_TYPES, PaddedRows, grid_words, rounded_up
 from strata.model.tensor_types import TENSOR_TYPES, decode_rows
@@ -51,14 +51,26 @@ class Matrix:
         self, rows: Buffer, width: int, x: Buffer, y: Place, y_stride: int, add: bool, num_pieces: int
     ) -> Launch:
         """y = weights @ x + bias, or y += that, for up to `width` rows."""
-        panel = tiling.panel_rows(self._target, self.encoding, width)
-        num_panels = -(-width // panel)
-        rest = panel, num_panels, num_pieces, self._bias, int(self._bias is not self.weights), int(add)
+        panel, num_tiles = tiling.panel_rows(self._target, self.encoding, width), self.num_rows // LANES
+        num_panels, num_blocks = -(-width // panel), self.num_blocks // num_pieces
+        additions = self._bias, int(self._bias is not self.weights), int(add)
+        if shape := tiling.window_group(self._target, self.encoding, width, num_blocks):
+            sizes = {"columns": panel, "num_blocks": num_blocks, "num_pieces": num_pieces, **shape}
+            kernel = Kernel.of("windows.product", weight_type=self.weight_type, **sizes)
+            arguments = rows, self.weights, self.grid, x, y, y_stride, num_tiles, *additions
+            return Launch(kernel, -(-num_tiles // shape["sets"]) * num_pieces, shape["max_teams"], arguments)
+        rest = panel, num_panels, num_pieces, *additions
         return self._launch("product", width, num_panels, num_pieces, rows, x, y, y_stride, *rest)
 
     def routed_launch(self, jobs: Jobs, x: Buffer, y: Place, y_stride: int, by_row: bool) -> Launch:
         """Each assignment's expert times its row of `x` if `by_row`, else times its own."""
         panel = tiling.panel_rows(self._target, self.encoding, jobs.width * (1 if by_row else jobs.num_used))
+        if jobs.size == 1 and (shape := tiling.window_group(self._target, self.encoding, 1, self.num_blocks)):
+            num_tiles, per_row = self.num_rows // LANES, jobs.num_used * by_row
+            sizes = {"num_blocks": self.num_blocks, "num_tiles": num_tiles, "per_row": per_row, **shape}
+            kernel = Kernel.of("windows.routed_product", weight_type=self.weight_type, **sizes)
+            arguments = jobs.table, self.weights, self.grid, x, y, y_stride, panel
+            return Launch(kernel, -(-num_tiles // shape["sets"]) * jobs.count, shape["max_teams"], arguments)
         rest = x, y, y_stride, jobs.order, panel, jobs.num_used if by_row else 1
         return self._launch("routed_product", jobs.width if jobs.size > 1 else 1, jobs.count, 1, jobs.table, *rest)
 
@@ -76,7 +88,10 @@ class Matrix:
     ) -> Launch:
         target, num_tiles, num_blocks = self._target, self.num_rows // LANES, self.num_blocks // num_pieces
         if tiling.uses_tile_product(target, self.encoding, width):
-            kernel, tiles, num_teams = Kernel.of(f"tiles.{name}", weight_type=self.weight_type), MAX_TEAMS, MAX_TEAMS
+            kernel, tiles, num_teams = Kernel.of(f"tiles.{name}", weight_type=self.weight_type), TILE_TEAMS, TILE_TEAMS
+        elif self.encoding == "f32" and name == "product" and tiling.is_staged(target, width):
+            tiles, num_teams = tiling.float_tiles(num_tiles * num_pieces), TILE_TEAMS
+            kernel = Kernel.of("float_tiles.product", weight_type=self.weight_type, tiles=tiles)
         else:
             tiles = tiling.tiles(target, self.weight_type, width, num_tiles * num_pieces * num_jobs)
             num_segments = -(-num_blocks * BLOCK // SEGMENT)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from strata.device.target import Target
-from strata.kernels.sizes import BLOCK, BLOCK_WORDS, TILE_COLUMNS
+from strata.kernels.sizes import BLOCK, BLOCK_WORDS, LANES, SEGMENT, TILE_COLUMNS
 
 MAX_WINDOW = 8
 # Up to here a pass is the windows of a few slots, and a GPU spends more of it waiting than computing.
@@ -14,11 +14,28 @@ _WINDOWS = 1, 2, 4, 6, MAX_WINDOW
 _SHORT_CHUNK = 64
 # Fewer than these leave a large GPU's cores idle if they go in pairs.
 _FEW_TILES = 256
+_MAX_WINDOW_TEAMS = 32
+# Of a group's 48 KiB of shared memory. A quantized format may need 8 KiB for its grid.
+_STAGED_BYTES = {"f32": 47 << 10, "int8": 39 << 10}
 
 
 def plan_widths(max_rows: int) -> list[int]:
     """The widths that get a plan: windows, batches of them, a short chunk and a full one."""
     return sorted({min(width, max_rows) for width in (*_WINDOWS, 16, MAX_NARROW, _SHORT_CHUNK, max_rows)})
+
+
+def is_staged(target: Target, width: int) -> bool:
+    """Whether a pass uses the kernels that copy their operands to shared memory while they work."""
+    return target.copies_ahead and width > MAX_NARROW
+
+
+def window_group(target: Target, encoding: str, width: int, num_blocks: int, sets: int = 0) -> dict[str, int] | None:
+    """The shape of a group of `strata.kernels.windows`, or None if that does not suit. `sets` is its tiles, if fixed."""
+    num_segments = -(-num_blocks * BLOCK // SEGMENT)
+    sets = sets or (4 if num_segments <= 3 else 2 if num_segments <= 5 else 1)
+    num_words = columns(target, encoding, width) * (num_blocks * BLOCK_WORDS[encoding] + num_segments * sets * LANES)
+    fits = width <= MAX_WINDOW and num_segments * sets <= _MAX_WINDOW_TEAMS and 4 * num_words <= _STAGED_BYTES[encoding]
+    return {"sets": sets, "max_teams": num_segments * sets} if target.copies_ahead and fits else None
 
 
 def uses_tile_product(target: Target, encoding: str, width: int) -> bool:
@@ -43,8 +60,11 @@ def is_rolled(target: Target, encoding: str, width: int) -> bool:
 
 def panel_rows(target: Target, encoding: str, width: int) -> int:
     """The rows in a panel of the input to a product with up to `width` columns."""
-    if uses_tile_product(target, encoding, width):
-        return TILE_COLUMNS
+    is_tiled = is_staged(target, width) if encoding == "f32" else uses_tile_product(target, encoding, width)
+    return TILE_COLUMNS if is_tiled else _team_columns(target, encoding, width)
+
+
+def _team_columns(target: Target, encoding: str, width: int) -> int:
     return min(width, CPU_PANEL) if is_rolled(target, encoding, width) else columns(target, encoding, width)
 
 
@@ -59,14 +79,22 @@ def tiles(target: Target, weight_type: str, width: int, num_tiles: int) -> int:
     return min(2, target.max_tiles) if width > 2 or (width == 1 and weight_type.startswith("IQ4")) else 1
 
 
+def float_tiles(num_tiles: int) -> int:
+    """The tiles of a group of `strata.kernels.float_tiles`. A matrix of few rows needs small groups to fill a GPU."""
+    return 4 if num_tiles > 16 else 2
+
+
 def job_size(target: Target, encodings: Iterable[str], width: int) -> int:
     """The most rows that pass through an expert together."""
     # The rows of a window seldom share an expert, and a GPU would compute all of a job's empty columns.
     if target.is_gpu and width <= MAX_NARROW:
         return 1
-    return min(panel_rows(target, encoding, width) for encoding in encodings)
+    return min(
+        TILE_COLUMNS if uses_tile_product(target, encoding, width) else _team_columns(target, encoding, width)
+        for encoding in encodings
+    )
 
 
 def activation_bytes(encoding: str, width: int, row_length: int) -> int:
     """Room for a matrix's input of up to `width` rows, in whole panels of any tiling."""
-    return (width + CPU_PANEL) * -(-row_length // BLOCK) * BLOCK_WORDS[encoding] * 4
+    return (width + TILE_COLUMNS) * -(-row_length // BLOCK) * BLOCK_WORDS[encoding] * 4

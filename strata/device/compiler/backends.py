@@ -11,10 +11,10 @@ from dpcpp_llvm_spirv import get_llvm_spirv_path
 
 from strata.device.compiler.entries import cpu_entry, gpu_entry
 from strata.device.compiler.frontend import lowered, optimised
+from strata.device.compiler.registers import max_registers
 from strata.device.plan import Kernel
 from strata.device.target import Target
-from strata.kernels.formats import FORMATS
-from strata.kernels.sizes import LANES, MAX_TEAMS
+from strata.kernels.sizes import LANES
 
 _NVPTX = "nvptx64-nvidia-cuda"
 
@@ -40,21 +40,7 @@ def to_code(target: Target, kernel: Kernel, parts: Sequence[str]) -> bytes:
         text = _annotated(text, "intel_reqd_sub_group_size", f"i32 {LANES}")
         return _translated(text, "+SPV_INTEL_subgroups,+SPV_KHR_integer_dot_product")
     ptx = _nvidia_machine(target).emit_assembly(llvm.parse_assembly(text.replace("spir_kernel", "ptx_kernel")))
-    max_teams = max(int(dict(kernel.options).get("max_teams", 0)), MAX_TEAMS)
-    bounds = f".maxntid {max_teams * LANES}, 1, 1\n.minnctapersm {_resident_teams(kernel) // max_teams}"
-    return re.sub(r"(\.entry [^)]*\))", rf"\1\n{bounds}", ptx).encode()
-
-
-def _resident_teams(kernel: Kernel) -> int:
-    """How many teams share a core's registers. Left to itself, the driver saves them by having few loads in flight."""
-    products = [(part.name, dict(part.options)) for part in kernel.parts if part.name.startswith("matrix.")]
-    for name, options in products:
-        quantized = FORMATS.get(str(options["weight_type"]))
-        if name == "matrix.routed_product" and options["columns"] == 1 and quantized and quantized.grid_words:
-            return 64  # These wait for arithmetic,
-        if not quantized and options["tiles"] == 1 and (options["columns"] == 1 or len(products) == 1):
-            return 16  # and these for memory.
-    return 32
+    return re.sub(r"(\.entry [^)]*\))", rf"\1\n.maxnreg {max_registers(kernel)}", ptx).encode()
 
 
 @cache

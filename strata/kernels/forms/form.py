@@ -11,6 +11,7 @@ PRIVATE, GLOBAL, LOCAL = 0, 1, 3
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F16, F32, VOID = ir.HalfType(), ir.FloatType(), ir.VoidType()
+QUAD = ir.VectorType(I32, 4)
 
 
 def call(b: ir.IRBuilder, name: str, result: ir.Type, *args: ir.Value, traits: Sequence[str] = ()) -> ir.Value:
@@ -121,6 +122,18 @@ class Form(ABC):
 
     def await_earlier(self, b: ir.IRBuilder) -> None:  # noqa: B027
         """Where launches may overlap, wait for the end of the one before."""
+
+    def load_settled(self, b: ir.IRBuilder, word: ir.Value) -> ir.Value:
+        """Where launches may overlap, a load that no stale cache can answer."""
+        return b.load(word)
+
+    def start_copy(self, b: ir.IRBuilder, destination: ir.Value, source: ir.Value) -> None:
+        """Copy 16 aligned bytes to shared memory, in the background where the target can."""
+        to, start = (b.bitcast(p, QUAD.as_pointer(p.type.addrspace)) for p in (destination, source))
+        b.store(b.load(start, align=16), to, align=16)
+
+    def await_copies(self, b: ir.IRBuilder) -> None:  # noqa: B027
+        """Wait for the copies that this lane started."""
 
     def prefetch(self, b: ir.IRBuilder, pointer: ir.Value) -> None:  # noqa: B027
         """Ask for a cache line early, where that helps."""

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 
 from llvmlite import ir
 
-from strata.kernels.forms.form import F32, GLOBAL, I8, I16, I32, I64, LOCAL, VOID, Form, call
+from strata.kernels.forms.form import F32, GLOBAL, I8, I16, I32, I64, LOCAL, PRIVATE, QUAD, VOID, Form, call
 from strata.kernels.sizes import LANES
 
-_QUAD = ir.VectorType(I32, 4)
 _LINE_BYTES = 128
 _MANGLED = {1: (I8, "h"), 2: (I16, "t"), 4: (I32, "j")}
 _SHUFFLE = "_Z28__spirv_SubgroupShuffleINTELij"
@@ -60,7 +59,8 @@ class GpuForm(Form):
         return b.gep(array, [I32(0), I32(0)])
 
     def lanes_at(self, b: ir.IRBuilder, pointer: ir.Value) -> ir.Value:
-        return b.gep(pointer, [self.lane(b)])
+        # A lane's private copy of an array has just its own elements, in the places of lane 0's.
+        return pointer if pointer.type.addrspace == PRIVATE else b.gep(pointer, [self.lane(b)])
 
     def gather(self, b: ir.IRBuilder, pointer: ir.Value, indexes: ir.Value) -> ir.Value:
         return b.load(b.gep(pointer, [indexes]))
@@ -69,11 +69,11 @@ class GpuForm(Form):
         b.store(value, b.gep(pointer, [indexes]))
 
     def load_packed(self, b: ir.IRBuilder, pointer: ir.Value, index: ir.Value) -> ir.Value:
-        quads = b.bitcast(pointer, _QUAD.as_pointer(pointer.type.addrspace))
+        quads = b.bitcast(pointer, QUAD.as_pointer(pointer.type.addrspace))
         return b.bitcast(self._word(b, quads, index, 1), pointer.type.pointee)
 
     def load_interleaved(self, b: ir.IRBuilder, pointer: ir.Value, index: ir.Value) -> ir.Value:
-        quads = self.lanes_at(b, b.bitcast(pointer, _QUAD.as_pointer(pointer.type.addrspace)))
+        quads = self.lanes_at(b, b.bitcast(pointer, QUAD.as_pointer(pointer.type.addrspace)))
         if pointer.type.pointee != I16:
             return b.bitcast(self._word(b, quads, index, LANES), pointer.type.pointee)
         word = self._word(b, quads, b.udiv(index, I32(2)), LANES)
@@ -198,6 +198,19 @@ class NvidiaForm(GpuForm):
 
     def await_earlier(self, b: ir.IRBuilder) -> None:
         b.call(ir.InlineAsm(ir.FunctionType(VOID, []), self.AWAIT, "~{memory}", side_effect=True), [])
+
+    def load_settled(self, b: ir.IRBuilder, word: ir.Value) -> ir.Value:
+        load = ir.InlineAsm(ir.FunctionType(I32, [I64]), "ld.global.cg.b32 $0, [$1];", "=r,l", side_effect=True)
+        return b.call(load, [b.ptrtoint(word, I64)])
+
+    def start_copy(self, b: ir.IRBuilder, destination: ir.Value, source: ir.Value) -> None:
+        # From Ampere on. Plans for older cards have no kernel that asks for it.
+        text, signature = "cp.async.cg.shared.global [$0], [$1], 16;", ir.FunctionType(VOID, [I32, I64])
+        copy = ir.InlineAsm(signature, text, "r,l,~{memory}", side_effect=True)
+        b.call(copy, [b.ptrtoint(destination, I32), b.ptrtoint(source, I64)])
+
+    def await_copies(self, b: ir.IRBuilder) -> None:
+        b.call(ir.InlineAsm(ir.FunctionType(VOID, []), "cp.async.wait_all;", "~{memory}", side_effect=True), [])
 
     def _item(self, b: ir.IRBuilder) -> ir.Value:
         return call(b, "llvm.nvvm.read.ptx.sreg.tid.x", I32)

@@ -9,6 +9,7 @@ branch. The names below annotate arguments, and the compiler reads a kernel's si
 from typing import Annotated, Any
 
 from strata.kernels.forms import FORM
+from strata.kernels.lanes.ahead import finish_copies, held_bytes, hold, settled, start_copy
 from strata.kernels.lanes.arithmetic import (
     bits_of,
     dot,
@@ -34,6 +35,7 @@ from strata.kernels.lanes.control import (
     await_earlier,
     group,
     group_barrier,
+    item,
     lane,
     num_teams,
     span,

@@ -14,6 +14,7 @@ from numba.extending import lower_builtin, models, register_model
 from strata.kernels.forms import FORM
 from strata.kernels.forms.form import I32, call, stack_array
 from strata.kernels.lanes.values import INT, INTS, Operand, narrowed, primitive
+from strata.kernels.sizes import LANES
 
 # The identity, which the compiler defines only after unrolling is over.
 OPAQUE = "strata_opaque"
@@ -80,6 +81,13 @@ def group(b: ir.IRBuilder) -> Operand:
 def unit(b: ir.IRBuilder) -> Operand:
     """This team's number within the launch, for kernels whose teams work alone."""
     return Operand(INT, b.add(b.mul(FORM.group(b), FORM.num_teams(b)), FORM.team(b)))
+
+
+@primitive
+def item(b: ir.IRBuilder) -> Operand:
+    """For a GPU alone: the lane's number within its group, as its `own` Int."""
+    assert FORM.is_gpu
+    return Operand(INT, b.add(b.mul(FORM.team(b), I32(LANES)), FORM.lane(b)))
 
 
 @primitive

@@ -132,14 +132,17 @@ def load_codes(b: ir.IRBuilder, pointer: Operand, index: Operand) -> Operand:
 
 
 @primitive
-def tally(b: ir.IRBuilder, bins: Operand, indexes: Operand) -> None:
-    """Each lane adds 1 to its word of `bins`, which are shared. Other lanes and teams may choose the same word."""
+def tally(b: ir.IRBuilder, bins: Operand, indexes: Operand) -> Operand:
+    """Each lane adds 1 to its word of the shared `bins`, which others may choose too, and gets the count before."""
     if FORM.is_gpu:
-        b.atomic_rmw("add", b.gep(bins.value, [indexes.value]), I32(1), "monotonic")
-        return
+        return Operand(INTS, b.atomic_rmw("add", b.gep(bins.value, [indexes.value]), I32(1), "monotonic"))
+    counts = ir.Constant(INTS.llvm, ir.Undefined)
     for lane in range(LANES):
         word = b.gep(bins.value, [b.extract_element(indexes.value, I32(lane))])
-        b.store(b.add(b.load(word), I32(1)), word)
+        count = b.load(word)
+        b.store(b.add(count, I32(1)), word)
+        counts = b.insert_element(counts, count, I32(lane))
+    return Operand(INTS, counts)
 
 
 @primitive

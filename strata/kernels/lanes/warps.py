@@ -1,11 +1,24 @@
-"""For NVIDIA alone, from Ampere on: the two teams of a warp working as one, on its matrix unit."""
+"""For NVIDIA alone, from Ampere on: the two teams of a warp working as one, on its matrix unit.
+
+The whole warp must call each of these together. Its lanes are numbered 4g + q, with g below 8 and q below 4.
+"""
 
 from llvmlite import ir
 
 from strata.kernels.forms.form import I32, VOID, call
-from strata.kernels.lanes.values import Operand, primitive
+from strata.kernels.lanes.values import Operand, narrowed, primitive
 
-_TILE_DOT = "mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 {$0, $1, $2, $3}, {$4, $5}, {$6}, {$7, $8, $9, $10};"
+_FOUR_WORDS = ir.LiteralStructType([I32] * 4)
+_LOAD_TILE = "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];"
+_TILE_DOTS = {
+    1: "mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 {$0, $1, $2, $3}, {$5, $6}, {$7}, {$4, $4, $4, $4};",
+    2: "mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {$0, $1, $2, $3}, {$5, $6, $7, $8}, {$9, $10}, {$4, $4, $4, $4};",
+}
+
+
+def _keep(b: ir.IRBuilder, registers: Operand, words: ir.Value) -> None:
+    for index in range(4):
+        b.store(b.extract_value(words, index), b.gep(registers.value, [I32(index)]))
 
 
 @primitive
@@ -14,16 +27,30 @@ def warp_barrier(b: ir.IRBuilder) -> None:
 
 
 @primitive
-def add_tile_dot(b: ir.IRBuilder, sums: Operand, upper: Operand, lower: Operand, x: Operand) -> None:
-    """Adds the exact product of 16 rows and 8 columns, of 16 signed bytes each, to four uniform registers.
+def load_tile(b: ir.IRBuilder, tile: Operand, piece: Operand) -> None:
+    """Each lane names a `piece` of 16 bytes in shared memory. Register n of `tile` gets word q of lane 8n + g's."""
+    load = ir.InlineAsm(ir.FunctionType(_FOUR_WORDS, [I32]), _LOAD_TILE, "=r,=r,=r,=r,r", side_effect=True)
+    _keep(b, tile, b.call(load, [b.ptrtoint(piece.value, I32)], attrs=("convergent", "nounwind")))
 
-    Lane 4g + q of the warp gives word q of rows g and g + 8 and of column g. Its sums are row g's with columns 2q and
-    2q + 1, then row g + 8's. The whole warp must call this together.
+
+@primitive
+def tile_dot(b: ir.IRBuilder, dots: Operand, start: Operand, x: Operand, y: Operand, num_pieces: Operand) -> None:
+    """`start` + the exact products of 16 vectors of signed bytes with 8 others, each of one or two pieces.
+
+    For each piece, a lane has word q of x's vectors g and g + 8 in two registers, and of y's vector g in one. Its four
+    `dots` are x's vector g with y's 2q and 2q + 1, then x's g + 8 with those.
     """
-    places = [b.gep(sums.value, [I32(index)]) for index in range(4)]
-    signature = ir.FunctionType(ir.LiteralStructType([I32] * 4), [I32] * 7)
-    instruction = ir.InlineAsm(signature, _TILE_DOT, "=r,=r,=r,=r,r,r,r,r,r,r,r")
-    operands = [upper.value, lower.value, x.value, *map(b.load, places)]
-    result = b.call(instruction, operands, attrs=("convergent", "nounwind", "readnone"))
-    for index, place in enumerate(places):
-        b.store(b.extract_value(result, index), place)
+    count = num_pieces.literal
+    places = [(x, index) for index in range(2 * count)] + [(y, index) for index in range(count)]
+    operands = [narrowed(b, start).value, *(b.load(b.gep(tile.value, [I32(index)])) for tile, index in places)]
+    signature = ir.FunctionType(_FOUR_WORDS, [I32] * len(operands))
+    instruction = ir.InlineAsm(signature, _TILE_DOTS[count], "=r,=r,=r,=r" + ",r" * len(operands))
+    _keep(b, dots, b.call(instruction, operands, attrs=("convergent", "nounwind", "readnone")))
+
+
+@primitive
+def store_pair(b: ir.IRBuilder, pointer: Operand, first: Operand, second: Operand) -> None:
+    """Two of a lane's own floats in one store, at a multiple of 8 bytes."""
+    pair = ir.Constant(ir.VectorType(first.value.type, 2), ir.Undefined)
+    pair = b.insert_element(b.insert_element(pair, first.value, I32(0)), second.value, I32(1))
+    b.store(pair, b.bitcast(pointer.value, pair.type.as_pointer(pointer.kind.space)), align=8)

@@ -1,0 +1,67 @@
+"""`hyper.mix` for a chunk on a GPU, as two kernels with an ordinary product between them. The bits are the same."""
+
+from typing import Any
+
+from numba_dpex import kernel
+
+from strata.kernels.activations import put_block
+from strata.kernels.hyper_steps import steps
+from strata.kernels.lanes import Float, Int, Reals, Words, row_at, uniform, unit
+from strata.kernels.sizes import BLOCK, LANES, ROW_COUNT
+
+
+def lower(num_streams: int, width: int, rank: int) -> Any:
+    """What `hyper.mix` does before its product: encode `up`'s input, and write `scales` and `shares`. A team takes a block."""
+    low_block, rank_blocks = steps(num_streams, width, rank).low_block, rank // BLOCK
+
+    @kernel
+    def lower(
+        rows: Words,
+        lows: Reals,
+        num_low_blocks: Int,
+        squares: Reals,
+        epsilon: Float,
+        scales: Reals,
+        shares: Reals,
+        floats: Reals,
+        float_panel: Int,
+        int8s: Reals,
+        int8_panel: Int,
+    ) -> None:
+        row, block = unit() // num_low_blocks, unit() % num_low_blocks
+        if row >= rows[ROW_COUNT]:
+            return
+        own_scales = scales + row * num_streams * LANES
+        first, second = low_block((lows, num_low_blocks, squares, epsilon), row, block, own_scales, shares, True)
+        if block < rank_blocks:
+            put_block((floats, float_panel, int8s, int8_panel), row, block, uniform(rank_blocks), first, second)
+
+    return lower
+
+
+def blend(num_streams: int, width: int, rank: int) -> Any:
+    """What `hyper.mix` does after its product, which is in `gates`. A team takes a block."""
+    mixed, num_blocks = steps(num_streams, width, rank).mixed, width // BLOCK
+
+    @kernel
+    def blend(
+        rows: Words,
+        gates: Reals,
+        scales: Reals,
+        hidden: Reals,
+        gains: Reals,
+        floats: Reals,
+        float_panel: Int,
+        int8s: Reals,
+        int8_panel: Int,
+    ) -> None:
+        row, block = unit() // num_blocks, unit() % num_blocks
+        if row >= rows[ROW_COUNT]:
+            return
+        streams, own_scales = row_at(hidden, row, num_streams * width), scales + row * num_streams * LANES
+        mine, i = row_at(gates, row, num_streams * width), block * BLOCK
+        first = mixed(mine + i, width, own_scales, streams, gains, i)
+        second = mixed(mine + (i + LANES), width, own_scales, streams, gains, i + LANES)
+        put_block((floats, float_panel, int8s, int8_panel), row, block, uniform(num_blocks), first, second)
+
+    return blend

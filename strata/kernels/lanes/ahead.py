@@ -1,0 +1,49 @@
+"""For a GPU alone: reading memory well before it is needed."""
+
+from llvmlite import ir
+
+from strata.kernels.forms import FORM
+from strata.kernels.forms.form import I8, I16, I32, PRIVATE, QUAD, stack_array
+from strata.kernels.lanes.values import INTS, Operand, Pointer, narrowed, number, primitive
+from strata.kernels.sizes import HELD_BYTES, LANES
+
+
+@primitive
+def start_copy(b: ir.IRBuilder, destination: Operand, source: Operand) -> None:
+    """Each lane copies 16 aligned bytes of its own to shared memory, while the kernel goes on."""
+    FORM.start_copy(b, destination.value, source.value)
+
+
+@primitive
+def finish_copies(b: ir.IRBuilder) -> None:
+    """A `group_barrier` after which every team sees all that the group has started to copy."""
+    FORM.await_copies(b)
+    FORM.barrier(b, whole_group=True)
+
+
+@primitive
+def held_bytes(b: ir.IRBuilder) -> Operand:
+    """Stands in for a stretch of a tile. Only what `hold` puts there takes registers; indexes must become constants."""
+    return Operand(Pointer("int8", PRIVATE), stack_array(b, I8, LANES * HELD_BYTES))
+
+
+@primitive
+def hold(b: ir.IRBuilder, held: Operand, block: Operand, num_bytes: Operand) -> None:
+    """Copy a tile's block, which has a constant `num_bytes` a lane: 16-byte pieces, then words, then a half."""
+    offset = 0
+    for element, size in ((QUAD, 16), (I32, 4), (I16, 2)):
+        while offset + size <= num_bytes.literal:
+            to, source = (
+                FORM.lanes_at(b, b.bitcast(b.gep(p.value, [I32(offset * LANES)]), element.as_pointer(p.kind.space)))
+                for p in (held, block)
+            )
+            b.store(b.load(source, align=size), to, align=size)
+            offset += size
+
+
+@primitive
+def settled(b: ir.IRBuilder, pointer: Operand, index: Operand) -> Operand:
+    """`pointer[index]`, past the core's own cache. Before `await_earlier` this sees all launches but the last."""
+    word = b.gep(b.bitcast(pointer.value, I32.as_pointer(pointer.kind.space)), [narrowed(b, index).value])
+    kind = number(pointer.kind.llvm.pointee, index.kind == INTS)
+    return Operand(kind, b.bitcast(FORM.load_settled(b, word), kind.llvm))

@@ -52,7 +52,7 @@ _Choice = tuple[Words, Int, bool]
 
 
 @device_func
-def _attended(position: Int, block_size: Int, budget: Int, window: Int) -> tuple[Int, Int]:
+def attended(position: Int, block_size: Int, budget: Int, window: Int) -> tuple[Int, Int]:
     if block_size == 0:
         return maximum(position + 1 - window, 0), position + 1
     return uniform(0), minimum(candidates(position, block_size, window)[1], budget) * block_size + (
@@ -61,7 +61,7 @@ def _attended(position: Int, block_size: Int, budget: Int, window: Int) -> tuple
 
 
 @device_func
-def _strands(start: Int, end: Int) -> tuple[Int, Int]:
+def strands(start: Int, end: Int) -> tuple[Int, Int]:
     """How many strands those indexes make, and the runs in each."""
     num_runs = (end - 1) // RUN - start // RUN + 1
     runs_per_strand = (num_runs + STRANDS - 1) // STRANDS
@@ -166,8 +166,8 @@ def attend(
         pages = page_table + rows[row * ROW_WORDS + ROW_SLOT] * pages_per_slot
         if row >= rows[ROW_COUNT]:
             return
-        start, end = _attended(position, uniform(block_size), budget, window)
-        num_strands, runs_per_strand = _strands(start, end)
+        start, end = attended(position, uniform(block_size), budget, window)
+        num_strands, runs_per_strand = strands(start, end)
         if part >= num_strands:
             return
         if num_records == 1 and runs_per_strand == 1:  # Merging such strands is merging their runs.
@@ -275,8 +275,8 @@ def merge(granule: int, gated: bool, at_once: int) -> Any:
             return
         sizes = num_heads, true_size, RECORD_HEAD + (true_size + LANES - 1 & -LANES)
         mine = row_at(records, row * num_records * num_heads, sizes[2])
-        begin, end = _attended(rows[row * ROW_WORDS + ROW_POSITION], block_size, budget, window)
-        count = minimum(_strands(begin, end)[0], num_records)
+        begin, end = attended(rows[row * ROW_WORDS + ROW_POSITION], block_size, budget, window)
+        count = minimum(strands(begin, end)[0], num_records)
         first, second = float_registers(3), float_registers(3)
         first_held, second_held = float_registers(num_held), float_registers(num_held)
         for block in span(first_block, minimum(first_block + step, num_blocks)):

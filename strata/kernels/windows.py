@@ -196,16 +196,14 @@ def routed_product(weight_type: str, num_blocks: int, num_tiles: int, per_row: i
         row = job // jobs_per_row
         mine, staged_grid = x + (row // panel * num_blocks * panel + row % panel) * x_words, stage_grid(grid)
         if per_row:
-            stage(staged, mine, panel * x_words)
             await_earlier()
         num_jobs, expert = settled(jobs, JOB_COUNT), settled(jobs, job * JOB_WORDS + JOB_EXPERT)
         if job >= num_jobs:
-            finish_copies()
             return
         fetched = fetch(held_bytes(), row_at(weights, expert * num_tiles + tile, tile_bytes))
         if not per_row:
             await_earlier()
-            stage(staged, mine, panel * x_words)
+        stage(staged, mine, panel * x_words)
         finish_copies()
         parts = add(fetched, staged_grid, staged)
         if (team() < sets) & (tile < num_tiles):

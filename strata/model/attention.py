@@ -18,6 +18,7 @@ from strata.model.layout import deinterleaved, rounded_up
 from strata.model.pages import Pages
 from strata.model.projection import Projection
 from strata.model.rotation import Rotation
+from strata.model.tiling import MAX_WINDOW
 from strata.model.workspace import Workspace
 
 # The widest pass whose strands are split among groups, and the groups that such a pass should have.
@@ -148,9 +149,13 @@ class Attention:
         granule = math.gcd(g.head_size, BLOCK) if size == g.head_size else 1
         at_once = 4 * work.target.max_tiles if is_gpu and width <= max_split_width else 1
         gates = self._part(work, width, 3 if self._gated else 0), self._stride
-        arguments = work.rows, *recording, self._block_size, *gates, g.num_heads, g.head_size, work.step
-        kernel = Kernel.of("attention.merge", granule=granule, gated=self._gated, at_once=at_once)
-        yield work.stepped(kernel, width, self._output.row_length, *arguments, *work.encodings(width, self._output))
+        arguments = work.rows, *recording, self._block_size, *gates, g.num_heads, g.head_size
+        length, out = self._output.row_length, work.encodings(width, self._output)
+        if is_gpu and width <= MAX_WINDOW and granule == BLOCK:
+            yield work.grouped(Kernel.of("merging.merge", gated=self._gated), width * length // BLOCK, *arguments, *out)
+        else:
+            kernel = Kernel.of("attention.merge", granule=granule, gated=self._gated, at_once=at_once)
+            yield work.stepped(kernel, width, length, *arguments, work.step, *out)
 
     def _max_runs(self) -> int:
         limit = (self._budget + 1) * self._block_size - 1 if self._indexer else self._window + RUN - 1

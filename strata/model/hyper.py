@@ -71,7 +71,7 @@ class HyperRead:
         panel = tiling.columns(target, up.encoding, width)
         leading = work.rows, up.weights, up.grid, lows, self._squares(work, width), work.hidden, self._gains
         leading += (self._shares(work, width),)
-        if shape := tiling.window_group(target, up.encoding, width, up.num_blocks, 2 * self.num_streams):
+        if shape := tiling.window_group(target, up.weight_type, width, up.num_blocks, 2 * self.num_streams):
             sizes = {"columns": panel, "num_low_blocks": self._num_low_blocks, "max_teams": shape["max_teams"]}
             kernel = Kernel.of("hyper_windows.mix", weight_type=up.weight_type, **sizes, **self._sizes)
             return Launch(kernel, self.stream_width // BLOCK, shape["max_teams"], (*leading, self._epsilon, *out))

@@ -54,7 +54,7 @@ class Matrix:
         panel, num_tiles = tiling.panel_rows(self._target, self.encoding, width), self.num_rows // LANES
         num_panels, num_blocks = -(-width // panel), self.num_blocks // num_pieces
         additions = self._bias, int(self._bias is not self.weights), int(add)
-        if shape := tiling.window_group(self._target, self.encoding, width, num_blocks):
+        if shape := tiling.window_group(self._target, self.weight_type, width, num_blocks):
             sizes = {"columns": panel, "num_blocks": num_blocks, "num_pieces": num_pieces, **shape}
             kernel = Kernel.of("windows.product", weight_type=self.weight_type, **sizes)
             arguments = rows, self.weights, self.grid, x, y, y_stride, num_tiles, *additions
@@ -65,7 +65,7 @@ class Matrix:
     def routed_launch(self, jobs: Jobs, x: Buffer, y: Place, y_stride: int, by_row: bool) -> Launch:
         """Each assignment's expert times its row of `x` if `by_row`, else times its own."""
         panel = tiling.panel_rows(self._target, self.encoding, jobs.width * (1 if by_row else jobs.num_used))
-        if jobs.size == 1 and (shape := tiling.window_group(self._target, self.encoding, 1, self.num_blocks)):
+        if jobs.size == 1 and (shape := tiling.window_group(self._target, self.weight_type, 1, self.num_blocks)):
             num_tiles, per_row = self.num_rows // LANES, jobs.num_used * by_row
             sizes = {"num_blocks": self.num_blocks, "num_tiles": num_tiles, "per_row": per_row, **shape}
             kernel = Kernel.of("windows.routed_product", weight_type=self.weight_type, **sizes)

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from strata.device.target import Target
 from strata.kernels.sizes import BLOCK, BLOCK_WORDS, LANES, SEGMENT, TILE_COLUMNS
+from strata.model.layout import FLOAT_TYPES, grid_words
 
 MAX_WINDOW = 8
 # Up to here a pass is the windows of a few slots, and a GPU spends more of it waiting than computing.
@@ -15,8 +16,8 @@ _SHORT_CHUNK = 64
 # Fewer than these leave a large GPU's cores idle if they go in pairs.
 _FEW_TILES = 256
 _MAX_WINDOW_TEAMS = 32
-# Of a group's 48 KiB of shared memory. A quantized format may need 8 KiB for its grid.
-_STAGED_BYTES = {"f32": 47 << 10, "int8": 39 << 10}
+# Of a group's 48 KiB of shared memory.
+_STAGED_BYTES = 47 << 10
 
 
 def plan_widths(max_rows: int) -> list[int]:
@@ -29,12 +30,13 @@ def is_staged(target: Target, width: int) -> bool:
     return target.copies_ahead and width > MAX_NARROW
 
 
-def window_group(target: Target, encoding: str, width: int, num_blocks: int, sets: int = 0) -> dict[str, int] | None:
+def window_group(target: Target, weight_type: str, width: int, num_blocks: int, sets: int = 0) -> dict[str, int] | None:
     """The shape of a group of `strata.kernels.windows`, or None if that does not suit. `sets` is its tiles, if fixed."""
-    num_segments = -(-num_blocks * BLOCK // SEGMENT)
+    num_segments, encoding = -(-num_blocks * BLOCK // SEGMENT), "f32" if weight_type in FLOAT_TYPES else "int8"
     sets = sets or (4 if num_segments <= 3 else 2 if num_segments <= 5 else 1)
     num_words = columns(target, encoding, width) * (num_blocks * BLOCK_WORDS[encoding] + num_segments * sets * LANES)
-    fits = width <= MAX_WINDOW and num_segments * sets <= _MAX_WINDOW_TEAMS and 4 * num_words <= _STAGED_BYTES[encoding]
+    num_words += grid_words(weight_type, True).size
+    fits = width <= MAX_WINDOW and num_segments * sets <= _MAX_WINDOW_TEAMS and 4 * num_words <= _STAGED_BYTES
     return {"sets": sets, "max_teams": num_segments * sets} if target.copies_ahead and fits else None
 
 

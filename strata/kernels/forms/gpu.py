@@ -205,7 +205,7 @@ class NvidiaForm(GpuForm):
 
     def start_copy(self, b: ir.IRBuilder, destination: ir.Value, source: ir.Value) -> None:
         # From Ampere on. Plans for older cards have no kernel that asks for it.
-        text, signature = "cp.async.cg.shared.global [$0], [$1], 16;", ir.FunctionType(VOID, [I32, I64])
+        text, signature = "cp.async.ca.shared.global [$0], [$1], 16;", ir.FunctionType(VOID, [I32, I64])
         copy = ir.InlineAsm(signature, text, "r,l,~{memory}", side_effect=True)
         b.call(copy, [b.ptrtoint(destination, I32), b.ptrtoint(source, I64)])
 

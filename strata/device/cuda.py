@@ -9,7 +9,7 @@ from cuda.bindings import driver
 
 from strata.device.cache import kernel_path
 from strata.device.device import Device
-from strata.device.plan import Buffer, Kernel, Launch, Place, argument_words, kernels_of
+from strata.device.plan import Buffer, Kernel, Launch, Place, argument_words
 from strata.device.ptx import overlapping
 from strata.device.target import TARGETS, Target
 from strata.errors import StrataError
@@ -62,7 +62,7 @@ class CudaDevice(Device):
         self._context = _checked(driver.cuDevicePrimaryCtxRetain(card))
         self._enter()
         self._stream = self._own(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING), "cuStreamDestroy")
-        self._functions: dict[Kernel, Any] = {}
+        self._functions: dict[tuple[Kernel, bool], Any] = {}
 
     def free_bytes(self) -> int:
         self._enter()
@@ -89,16 +89,17 @@ class CudaDevice(Device):
 
     def prepare(self, launches: Sequence[Launch]) -> Callable[[], None]:
         self._enter()
-        self._functions |= {
-            kernel: self._load(kernel) for kernel in kernels_of(launches) if kernel not in self._functions
-        }
-        functions = [self._functions[launch.kernel] for launch in launches]
+        # A chunk's launches are long. Starting early would only crowd the groups of a small one onto a few cores.
+        overlaps = self._overlaps and not any("tiles." in launch.kernel.name for launch in launches)
+        keys = [(launch.kernel, overlaps) for launch in launches]
+        self._functions |= {key: self._load(*key) for key in dict.fromkeys(keys) if key not in self._functions}
+        functions = [self._functions[key] for key in keys]
         mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
         _checked(driver.cuStreamBeginCapture(self._stream, mode))
         for function, launch in zip(functions, launches, strict=True):
             words = argument_words(launch)
             addresses = words.ctypes.data + 8 * np.arange(len(words), dtype=np.uint64)
-            _checked(driver.cuLaunchKernelEx(self._configuration(launch), function, addresses.ctypes.data, 0))
+            _checked(driver.cuLaunchKernelEx(self._configuration(launch, overlaps), function, addresses.ctypes.data, 0))
         graph = self._own(driver.cuStreamEndCapture(self._stream), "cuGraphDestroy")
         executable = self._own(driver.cuGraphInstantiate(graph, 0), "cuGraphExecDestroy")
 
@@ -137,19 +138,19 @@ class CudaDevice(Device):
         self._owned.callback(getattr(driver, release), handle)
         return handle
 
-    def _configuration(self, launch: Launch) -> Any:
+    def _configuration(self, launch: Launch, overlaps: bool) -> Any:
         shape = driver.CUlaunchConfig()
         shape.gridDimX, shape.blockDimX, shape.hStream = launch.num_groups, launch.num_teams * LANES, self._stream
         shape.gridDimY = shape.gridDimZ = shape.blockDimY = shape.blockDimZ = 1
-        if self._overlaps:
+        if overlaps:
             early = driver.CUlaunchAttribute()
             early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             early.value.programmaticStreamSerializationAllowed = 1
             shape.attrs, shape.numAttrs = [early], 1
         return shape
 
-    def _load(self, kernel: Kernel) -> Any:
+    def _load(self, kernel: Kernel, overlaps: bool) -> Any:
         ptx = kernel_path(self.target, kernel).read_text()
-        image = np.frombuffer((overlapping(ptx) if self._overlaps else ptx).encode() + b"\0", np.uint8)
+        image = np.frombuffer((overlapping(ptx) if overlaps else ptx).encode() + b"\0", np.uint8)
         module = self._own(driver.cuModuleLoadData(image.ctypes.data), "cuModuleUnload")
         return _checked(driver.cuModuleGetFunction(module, kernel.entry.encode()))

@@ -55,9 +55,16 @@ _Choice = tuple[Words, Int, bool]
 def attended(position: Int, block_size: Int, budget: Int, window: Int) -> tuple[Int, Int]:
     if block_size == 0:
         return maximum(position + 1 - window, 0), position + 1
-    return uniform(0), minimum(candidates(position, block_size, window)[1], budget) * block_size + (
-        position + 1
-    ) % block_size
+    num_blocks = minimum(candidates(position, block_size, window)[1], budget)
+    return uniform(0), num_blocks * block_size + (position + 1) % block_size
+
+
+@device_func
+def choice_of(chosen: Words, row: Int, position: Int, block_size: Int, budget: Int, window: Int) -> _Choice:
+    if block_size == 0:
+        return chosen, uniform(0), False
+    first_block, num_candidates = candidates(position, block_size, window)
+    return chosen + row * (budget + 2), first_block, num_candidates > budget
 
 
 @device_func
@@ -68,7 +75,7 @@ def strands(start: Int, end: Int) -> tuple[Int, Int]:
     return (num_runs + runs_per_strand - 1) // runs_per_strand, runs_per_strand
 
 
-def _cell_lister(block_size: int, stretch: int) -> Any:
+def cell_lister(block_size: int, stretch: int) -> Any:
     """A device function that lists the cells of the run from index `first`. Past `end`, the last stretch repeats."""
     size = max(block_size, 1)
 
@@ -133,9 +140,9 @@ def attend(
     """
     stretch = math.gcd(block_size, LANES)
     tiling = Tiling(Tile(kv_type, head_size), stretch, heads, max_teams, vectors_at_once, early)
-    list_cells, add_run, write = _cell_lister(block_size, stretch), run_adder(tiling), _record_writer(tiling)
+    list_cells, add_run, write = cell_lister(block_size, stretch), run_adder(tiling), _record_writer(tiling)
     own_vectors, last, record_size = tiling.own_vectors, tiling.vectors - 1, RECORD_HEAD + head_size
-    num_sums, num_queries, is_sparse = own_vectors * heads, heads * head_size, block_size > 0
+    num_sums, num_queries = own_vectors * heads, heads * head_size
     # Each team has a list of cells and two vectors of factors. A fifth vector moves its neighbour to other banks.
     team_floats = RUN + 3 * LANES
     room_floats, own_floats = tiling.shared_floats, max_teams * team_floats
@@ -173,10 +180,7 @@ def attend(
         if num_records == 1 and runs_per_strand == 1:  # Merging such strands is merging their runs.
             num_strands, runs_per_strand = runs_per_strand, num_strands
         paging = pages, num_kv_heads, first_head // (num_heads // num_kv_heads)
-        choice = chosen, uniform(0), False
-        if is_sparse:
-            first_block, num_candidates = candidates(position, block_size, window)
-            choice = chosen + row * (budget + 2), first_block, num_candidates > budget
+        choice = choice_of(chosen, row, position, uniform(block_size), budget, window)
 
         queries, room, factors = shared(num_queries), shared(room_floats), shared(own_floats) + team() * team_floats
         listed, sums = as_words(factors + 2 * LANES), float_registers(num_sums)

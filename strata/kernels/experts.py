@@ -155,6 +155,8 @@ def sort() -> Any:
         rows: Words, experts: Words, jobs: Words, order: Words, num_experts: Int, num_used: Int, job_size: Int
     ) -> None:
         expert, count, counts = group(), rows[ROW_COUNT] * num_used, as_words(shared(room))
+        if expert >= num_experts:
+            return
         before = found = spread(0)
         for i in span(team() * LANES, count, num_teams() * LANES):
             chosen = where(i + lane() < count, load(experts, i), num_experts)

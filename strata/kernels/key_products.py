@@ -47,7 +47,7 @@ def key_multiplier(tiling: Tiling) -> Any:
     return (_by_lanes if IS_GPU else _by_tiles)(tiling)
 
 
-def _readers(tile: Tile) -> tuple[Any, Any]:
+def key_readers(tile: Tile) -> tuple[Any, Any]:
     """`key(start, vector, k)` is value k of a vector of a tile's keys, unscaled. A float's `scale` is 1."""
     keys_start = tile.keys_start
     scales_start = tile.scales_start
@@ -76,28 +76,29 @@ def _readers(tile: Tile) -> tuple[Any, Any]:
     return (float_key, no_scale) if as_cells else (coded_key, scale)
 
 
+@device_func
+def own_tile(pool: Pool, listed: Shared, tile_bytes: Int, lane_bytes: Int) -> Bytes:
+    """On a GPU: moved so that this lane finds its cell in its own place, where lanes lie `lane_bytes` apart."""
+    cell = listed[own(lane())]
+    return tile_at(pool, cell, tile_bytes) + (cell % LANES - own(lane())) * lane_bytes
+
+
 def _by_lanes(tiling: Tiling) -> Any:
     """On a GPU each lane finds its own cell, and with registers to spare, one load of a query serves both halves."""
     heads, size, pitch, half_size = tiling.heads, tiling.tile.head_size, tiling.pitch, tiling.vectors * tiling.pitch
-    (key, scale), tile_bytes, value_row = _readers(tiling.tile), tiling.tile.num_bytes, tiling.tile.num_scales - 1
+    (key, scale), tile_bytes, value_row = key_readers(tiling.tile), tiling.tile.num_bytes, tiling.tile.num_scales - 1
     own_vectors, teams, last = tiling.own_vectors, tiling.teams, tiling.vectors - 1
     halves = 2 if tiling.early else 1
     num_keys, num_sums = halves * LANES, halves * heads
 
     @device_func
-    def own_tile(pool: Pool, listed: Shared, lane_bytes: Int) -> Bytes:
-        """Moved so that this lane finds its cell in its own place, where lanes lie `lane_bytes` apart."""
-        cell = listed[own(lane())]
-        return tile_at(pool, cell, tile_bytes) + (cell % LANES - own(lane())) * lane_bytes
-
-    @device_func
     def multiply_vector(products: Shared, queries: Shared, pool: Pool, listed: Shared, vector: Int) -> None:
         keys, scales, sums = float_registers(num_keys), float_registers(halves), float_registers(num_sums)
         for half in range(halves):
-            mine = own_tile(pool, listed + half * LANES, 16)
+            mine = own_tile(pool, listed + half * LANES, tile_bytes, 16)
             for k in range(LANES):
                 keys[half * LANES + k] = key(mine, vector, k)
-            scales[half] = scale(own_tile(pool, listed + half * LANES, 4), vector * LANES // SCALED_VALUES)
+            scales[half] = scale(own_tile(pool, listed + half * LANES, tile_bytes, 4), vector * LANES // SCALED_VALUES)
         pin_loads()
         for n in range(num_sums):
             sums[n] = 0.0
@@ -113,7 +114,7 @@ def _by_lanes(tiling: Tiling) -> Any:
     def multiply(products: Shared, value_scales: Registers, queries: Shared, run: Run) -> None:
         pool, listed, _, _ = run
         for half in range(2):
-            value_scales[half] = scale(own_tile(pool, listed + half * LANES, 4), value_row)
+            value_scales[half] = scale(own_tile(pool, listed + half * LANES, tile_bytes, 4), value_row)
         for n in range(own_vectors):
             vector = minimum(team() + n * teams, last)
             for first in sweep(0, 2, halves):
@@ -125,7 +126,7 @@ def _by_lanes(tiling: Tiling) -> Any:
 def _by_tiles(tiling: Tiling) -> Any:
     """A CPU has one pointer for all its lanes, so it first copies cells that lie apart into a tile of their own."""
     tile, heads, vectors, pitch, stretch = tiling.tile, tiling.heads, tiling.vectors, tiling.pitch, tiling.stretch
-    (key, scale), size, value_row = _readers(tile), tile.head_size, tile.num_scales - 1
+    (key, scale), size, value_row = key_readers(tile), tile.head_size, tile.num_scales - 1
     keys_start = tile.keys_start
     scales_start = tile.scales_start
     tile_bytes = tile.num_bytes

@@ -20,6 +20,7 @@ from strata.kernels.lanes import (
     IS_GPU,
     Floats,
     Int,
+    Ints,
     Registers,
     Shared,
     float_registers,
@@ -63,6 +64,21 @@ def join(totals: Registers, peaks: Floats, weights: Floats, factors: Shared) -> 
     team_barrier()
 
 
+@device_func
+def masked(scores: Floats, index: Ints, run: Run) -> Floats:
+    return where(where(index < run[2], run[3], index) < run[3], scores, -math.inf)
+
+
+@device_func
+def weigh_scores(odds: Shared, totals: Shared, first: Floats, second: Floats, scales: Registers, head: Int) -> None:
+    """From the scores of a run's two halves, a head's peak, its sum of weights, and each weight times a value's scale."""
+    peak = (max_across(maximum(first, second)) + ROUNDER) - ROUNDER
+    first, second = exp2(first - peak), exp2(second - peak)
+    totals[head], totals[LANES + head] = peak, sum_across(first + second)
+    store(odds, head * RUN, where(first == 0.0, 0.0, first * scales[0]))
+    store(odds, head * RUN + LANES, where(second == 0.0, 0.0, second * scales[1]))
+
+
 def _weigher(tiling: Tiling) -> Any:
     vectors, pitch = tiling.vectors, tiling.pitch
 
@@ -71,17 +87,13 @@ def _weigher(tiling: Tiling) -> Any:
         total = load(products, 0)
         for vector in sweep(1, vectors):
             total += load(products, vector * pitch)
-        return where(where(index < run[2], run[3], index) < run[3], total, -math.inf)
+        return masked(total, index, run)
 
     @device_func
     def weigh(odds: Shared, totals: Shared, products: Shared, run: Run, scales: Registers, head: Int) -> None:
         first = scores(products + head * LANES, lane(), run)
         second = scores(products + head * LANES + vectors * pitch, lane() + LANES, run)
-        peak = (max_across(maximum(first, second)) + ROUNDER) - ROUNDER
-        first, second = exp2(first - peak), exp2(second - peak)
-        totals[head], totals[LANES + head] = peak, sum_across(first + second)
-        store(odds, head * RUN, where(first == 0.0, 0.0, first * scales[0]))
-        store(odds, head * RUN + LANES, where(second == 0.0, 0.0, second * scales[1]))
+        weigh_scores(odds, totals, first, second, scales, head)
 
     return weigh
 

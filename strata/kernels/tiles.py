@@ -1,8 +1,8 @@
 """Quantized products of many columns on NVIDIA's matrix units. The sums are those of `matrix`, bit for bit.
 
-A group takes a weight row for each lane and up to 64 columns, a stage of two blocks at a time. Each lane decodes its own
-row into shared memory, in the form of an int8 block of activations, and its warp then multiplies those 32 rows by all the
-columns. Meanwhile the columns' next stage is copied in.
+A group takes a weight row for each lane and up to 64 columns. Each lane decodes two blocks of its own row into shared
+memory, in the form of int8 blocks of activations, and its warp then multiplies those 32 rows by all the columns.
+Meanwhile the columns' next stage is copied in.
 """
 
 from typing import Any
@@ -35,9 +35,10 @@ from strata.kernels.lanes import (
     span,
     start_copy,
     team,
+    to_float,
     uniform_registers,
 )
-from strata.kernels.lanes.warps import load_tile, store_pair, tile_dot, warp_barrier
+from strata.kernels.lanes.warps import load_tile, spilled_floats, store_pair, tile_dot, warp_barrier
 from strata.kernels.segments import SEGMENT_BLOCKS, grid_stager
 from strata.kernels.sizes import (
     BLOCK,
@@ -49,17 +50,18 @@ from strata.kernels.sizes import (
     JOB_WORDS,
     LANES,
     ROW_COUNT,
-    SEGMENT,
     TILE_COLUMNS,
     TILE_TEAMS,
 )
 
-_WORDS, _WARP, _ITEMS, _STAGE = BLOCK_WORDS["int8"], 2 * LANES, TILE_TEAMS * LANES, 2
+_WORDS, _WARP, _ITEMS = BLOCK_WORDS["int8"], 2 * LANES, TILE_TEAMS * LANES
+# The blocks that are decoded together, and those of the columns that are copied together.
+_PAIR, _STAGE = 2, 4
 _ROWS_WORDS, _COLUMNS_WORDS = _ITEMS * _WORDS, TILE_COLUMNS * _WORDS
-_ROWS_ROOM, _COLUMNS_ROOM = _STAGE * _ROWS_WORDS, 2 * _STAGE * _COLUMNS_WORDS
-# Pieces of 16 bytes: those of a block, and those of a stage that each lane copies.
+_ROWS_ROOM, _COLUMNS_ROOM = _PAIR * _ROWS_WORDS, 2 * _STAGE * _COLUMNS_WORDS
+# Pieces of 16 bytes: those of a block, and those of a pair that each lane copies.
 _PIECES = _WORDS // 4
-_COPIES = _STAGE * TILE_COLUMNS * _PIECES // _ITEMS
+_COPIES = _PAIR * TILE_COLUMNS * _PIECES // _ITEMS
 # A lane's sums are (8 columns, 8 rows). Those are the columns 8c + g and the rows 8a + 2q + b of a warp's lane 4g + q.
 _COLUMNS = _ROWS = 8
 _NUM_SUMS, _NUM_FACTORS = _COLUMNS * _ROWS, 4 * _ROWS
@@ -82,57 +84,78 @@ def _copied_column(copy: Int) -> Int:
 
 
 @device_func
-def _copy_stage(staged: Shared, x: Reals, offsets: Registers, block_words: Int, live: Int, num_left: Int) -> None:
+def _copy_stage(staged: Shared, x: Reals, offsets: Registers, block_words: Int, num_left: Int) -> None:
     for copy in range(_COPIES):
         piece = item() + copy * _ITEMS
-        block = piece // (_PIECES * TILE_COLUMNS)
-        if (_copied_column(copy) < live) & (block < num_left):
-            start_copy(staged + piece * 4, x + (offsets[copy] + block * block_words + piece % _PIECES * 4))
+        for first in range(0, _STAGE, _PAIR):
+            # Columns and blocks past the last repeat it, which costs less than a branch.
+            block = minimum(first + piece // (_PIECES * TILE_COLUMNS), num_left - 1)
+            source = x + (offsets[copy] + block * block_words + piece % _PIECES * 4)
+            start_copy(staged + (first * _COLUMNS_WORDS + piece * 4), source)
 
 
-def _block_adder(weight_type: str) -> Any:
+def _block_adder(weight_type: str, cvt) -> Any:
     scale_group, has_offset = FORMATS[weight_type].group, FORMATS[weight_type].has_offset
     halves_at_once, x_sum = scale_group // 16, SUM if scale_group == BLOCK else FIRST_SUM
+
+    num_dots = 4 * _ROWS // halves_at_once
+    dot_room = 2 * num_dots
+
+    @device_func
+    def multiply(dots: Registers, x_factors: Registers, codes: Registers, x: Shared, first: Int) -> None:
+        """Fetch the factors of two of each lane's columns, and start their products with its rows."""
+        x_codes = uniform_registers(4)
+        load_tile(x_codes, x + (item() % LANES * _WORDS + team() % 2 * 4) + first * 8 * _WORDS)
+        for n in range(8):
+            x_factors[n] = (x + _column(0) * _WORDS)[(first + n // 4) * 8 * _WORDS + SCALE + n % 4]
+        for half in range(0, 2, halves_at_once):
+            for top in range(0, _ROWS, 2):
+                # Sums that start from these bits are floats already, but for a subtraction.
+                mine = dots + 2 * (half * _ROWS + top)
+                tile_dot(mine, 0 if cvt else ROUNDER_BITS, x_codes + 2 * half, codes + (top + half), halves_at_once)
 
     @device_func
     def add_block(sums: Registers, decoded: Shared, x: Shared, num_columns: Int) -> None:
         """For the first `num_columns` of each lane's, which is a constant."""
-        codes, x_codes, dots = uniform_registers(8), uniform_registers(4), uniform_registers(4)
+        codes, dots = uniform_registers(8), uniform_registers(dot_room)
         for tile in range(2):
             row = (item() & -_WARP) + item() % _WARP // LANES * 8 + item() % 8
             load_tile(codes + 4 * tile, decoded + (row * _WORDS + item() // 8 % 2 * 4) + tile * LANES * _WORDS)
-        factors, x_factors = float_registers(_NUM_FACTORS), float_registers(8)
+        factors, x_factors = float_registers(_NUM_FACTORS), float_registers(16)
         for n in range(_NUM_FACTORS):
             factors[n] = (decoded + _row(0) * _WORDS)[(n // 8 * 8 + n // 4 % 2) * _WORDS + SCALE + n % 4]
+        # Each 16 columns go through the matrix unit while the sums of those before are made.
+        multiply(dots, x_factors, codes, x, 0)
         for first in range(0, _COLUMNS, 2):
-            if first < num_columns:
-                load_tile(x_codes, x + (item() % LANES * _WORDS + team() % 2 * 4) + first * 8 * _WORDS)
-                for n in range(8):
-                    x_factors[n] = (x + _column(0) * _WORDS)[(first + n // 4) * 8 * _WORDS + SCALE + n % 4]
-                for half in range(0, 2, halves_at_once):
-                    for top in range(0, _ROWS, 2):
-                        # Sums that start from these bits are floats already, but for a subtraction.
-                        tile_dot(dots, ROUNDER_BITS, x_codes + 2 * half, codes + (top + half), halves_at_once)
-                        for j in range(4):
-                            w, column = factors + (4 * (top + j % 2) + 2 * half), x_factors + j // 2 * 4
-                            n = (first + j // 2) * _ROWS + top + j % 2
-                            if first + j // 2 < num_columns:
-                                sums[n] = fma(float_of_bits(dots[j]) - ROUNDER, w[0] * column[0], sums[n])
-                                if has_offset:
-                                    sums[n] = fma(w[1], column[(SECOND_SUM if half else x_sum) - SCALE], sums[n])
+            if first + 2 < num_columns:
+                multiply(dots + (first + 2) % 4 * num_dots // 2, x_factors + (first + 2) % 4 * 4, codes, x, first + 2)
+            for half in range(0, 2, halves_at_once):
+                for c in range(2):
+                    if first + c < num_columns:
+                        column, mine = x_factors + (first % 4 + c) * 4, sums + (first + c) * _ROWS
+                        found = dots + (first % 4 * num_dots // 2 + half * 2 * _ROWS + 2 * c)
+                        for r in range(_ROWS):
+                            dot = (
+                                to_float(found[r // 2 * 4 + r % 2])
+                                if cvt
+                                else float_of_bits(found[r // 2 * 4 + r % 2]) - ROUNDER
+                            )
+                            mine[r] = fma(dot, factors[4 * r + 2 * half] * column[0], mine[r])
+                        for r in range(_ROWS if has_offset else 0):
+                            mine[r] = fma(
+                                factors[4 * r + 2 * half + 1], column[(SECOND_SUM if half else x_sum) - SCALE], mine[r]
+                            )
 
     return add_block
 
 
-def _summer(weight_type: str, column_step: int) -> tuple[Any, int]:
-    """Of each lane's columns, a multiple of `column_step` is worked on. Each such number has code of its own."""
-    decode, block_values, block_bytes, *_ = FORMATS[weight_type]
-    stage_grid, add_block, parts = grid_stager(weight_type), _block_adder(weight_type), block_values // BLOCK
-    part_bytes = LANES * block_bytes // parts
-    segment_bytes, is_whole = SEGMENT_BLOCKS * part_bytes, block_values == SEGMENT
+def _unpacker(weight_type: str) -> tuple[Any, int]:
+    """A device function that decodes a pair of a lane's `count` blocks, and the bytes of a tile for each block."""
+    decode, block_values, stored_bytes, *_ = FORMATS[weight_type]
+    parts = block_values // BLOCK
 
     @device_func
-    def unpack(mine: Shared, stored: Bytes, part: Int, grid: Words) -> None:
+    def unpack_block(mine: Shared, stored: Bytes, part: Int, grid: Words) -> None:
         codes = int_registers(8)
         scale, offset, second_scale, second_offset = decode(stored, part, codes, grid)
         for j in range(8):
@@ -140,58 +163,67 @@ def _summer(weight_type: str, column_step: int) -> tuple[Any, int]:
         mine[8], mine[9], mine[10], mine[11] = own(scale), own(offset), own(second_scale), own(second_offset)
 
     @device_func
-    def unpack_stage(mine: Shared, tile: Bytes, first: Int, count: Int, grid: Words) -> None:
+    def unpack(mine: Shared, tile: Bytes, first: Int, count: Int, grid: Words) -> None:
         # A decoder needs its part as a constant.
-        for part in range(0, parts, _STAGE):
+        for part in range(0, parts, _PAIR):
             if first % parts == part:
-                for i in range(_STAGE):
+                for i in range(_PAIR):
                     block = first // parts if parts > 1 else minimum(first + i, count - 1)
-                    unpack(mine + i * _ROWS_WORDS, tile + block * (parts * part_bytes), (part + i) % parts, grid)
+                    unpack_block(mine + i * _ROWS_WORDS, tile + block * LANES * stored_bytes, (part + i) % parts, grid)
+
+    return unpack, LANES * stored_bytes // parts
+
+
+def _summer(weight_type: str, column_step: int, cvt) -> tuple[Any, int]:
+    """Of each lane's columns, a multiple of `column_step` is worked on. Each such number has code of its own."""
+    (unpack, part_bytes), add_block = _unpacker(weight_type), _block_adder(weight_type, cvt)
+    stage_grid, is_paired = grid_stager(weight_type), FORMATS[weight_type].block_values > BLOCK
+    segment_bytes = SEGMENT_BLOCKS * part_bytes
 
     @device_func
     def sum_rows(
-        totals: Registers,
-        tile: Bytes,
-        grid: Words,
-        x: Reals,
-        offsets: Registers,
-        block_words: Int,
-        live: Int,
-        count: Int,
-    ) -> None:
+        tile: Bytes, grid: Words, x: Reals, offsets: Registers, block_words: Int, live: Int, count: Int
+    ) -> Registers:
         """`tile` is the team's. `offsets` are where in `x` the first block of each `_copied_column` is."""
-        sums, decoded, staged = float_registers(_NUM_SUMS), shared(_ROWS_ROOM), shared(_COLUMNS_ROOM)
+        sums, totals = float_registers(_NUM_SUMS), spilled_floats(_NUM_SUMS)
+        decoded, staged = shared(_ROWS_ROOM), shared(_COLUMNS_ROOM)
         request_weights(tile, segment_bytes)
-        _copy_stage(staged, x, offsets, block_words, live, count)
+        _copy_stage(staged, x, offsets, block_words, count)
         staged_grid, num_steps = stage_grid(grid), (live - 1) // (8 * column_step) + 1
-        for n in range(_NUM_SUMS):
-            totals[n] = 0.0
         for start in span(0, count, SEGMENT_BLOCKS):
             if start + SEGMENT_BLOCKS < count:
                 request_weights(tile + (start + SEGMENT_BLOCKS) * part_bytes, segment_bytes)
             for n in range(_NUM_SUMS):
                 sums[n] = 0.0
-            for first in span(start, minimum(start + SEGMENT_BLOCKS, count), _STAGE):
+            for first in span(start, minimum(start + SEGMENT_BLOCKS, count), _PAIR):
                 warp_barrier()
-                unpack_stage(decoded + item() * _WORDS, tile, first, count, staged_grid)
-                finish_copies()
-                after, num_left = first + _STAGE, count - first - _STAGE
-                later = staged + after % (2 * _STAGE) * _COLUMNS_WORDS
-                _copy_stage(later, x + after * block_words, offsets, block_words, live, num_left)
+                unpack(decoded + item() * _WORDS, tile, first, count, staged_grid)
+                warp_barrier()
+                if first % _STAGE == 0:
+                    finish_copies()
+                    after = first + _STAGE
+                    if after < count:
+                        later = staged + after % (2 * _STAGE) * _COLUMNS_WORDS
+                        _copy_stage(later, x + after * block_words, offsets, block_words, count - after)
                 for steps in range(1, _COLUMNS // column_step + 1):
                     if num_steps == steps:
-                        for i in span(_STAGE if is_whole else minimum(count - first, _STAGE)):
+                        for i in span(_PAIR if is_paired else minimum(count - first, _PAIR)):
                             columns = staged + (first + i) % (2 * _STAGE) * _COLUMNS_WORDS
                             add_block(sums, decoded + i * _ROWS_WORDS, columns, steps * column_step)
-            for n in range(_NUM_SUMS):
-                totals[n] += sums[n]
+            if start == 0:
+                for n in range(_NUM_SUMS):
+                    totals[n] = 0.0 + sums[n]
+            else:
+                for n in range(_NUM_SUMS):
+                    totals[n] += sums[n]
+        return totals
 
     return sum_rows, part_bytes
 
 
-def product(weight_type: str) -> Any:
+def product(weight_type: str, cvt=0) -> Any:
     """As `matrix.product`, with panels of 64."""
-    sum_rows, block_bytes = _summer(weight_type, _COLUMNS)
+    sum_rows, block_bytes = _summer(weight_type, _COLUMNS, cvt)
 
     @kernel
     def product(
@@ -212,7 +244,7 @@ def product(weight_type: str) -> Any:
     ) -> None:
         stretch, first_row = group() // num_panels, group() % num_panels * panel
         first_tile, piece = stretch // num_pieces * TILE_TEAMS, stretch % num_pieces
-        live, totals = minimum(rows[ROW_COUNT] - first_row, panel), float_registers(_NUM_SUMS)
+        live = minimum(rows[ROW_COUNT] - first_row, panel)
         if live <= 0:
             return
         tile = row_at(
@@ -224,7 +256,7 @@ def product(weight_type: str) -> Any:
         )
         for copy in range(_COPIES):
             offsets[copy] = _copied_column(copy) * _WORDS
-        sum_rows(totals, tile, grid, inputs, offsets, panel * _WORDS, live, num_blocks)
+        totals = sum_rows(tile, grid, inputs, offsets, panel * _WORDS, live, num_blocks)
         for c in range(_COLUMNS):
             out = row_at(y, first_row + _column(c), y_stride) + y_stride // num_pieces * piece
             for r in range(0, _ROWS, 2):
@@ -240,9 +272,9 @@ def product(weight_type: str) -> Any:
     return product
 
 
-def routed_product(weight_type: str, column_step: int = 1) -> Any:
+def routed_product(weight_type: str, cvt=0) -> Any:
     """As `matrix.routed_product`, with jobs of up to 64."""
-    sum_rows, block_bytes = _summer(weight_type, column_step)
+    sum_rows, block_bytes = _summer(weight_type, 1, cvt)
 
     @kernel
     def routed_product(
@@ -260,7 +292,7 @@ def routed_product(weight_type: str, column_step: int = 1) -> Any:
     ) -> None:
         num_groups = (num_tiles + TILE_TEAMS - 1) // TILE_TEAMS
         index, first_tile = group() // num_groups, group() % num_groups * TILE_TEAMS
-        job, totals, offsets = jobs + index * JOB_WORDS, float_registers(_NUM_SUMS), uniform_registers(_COPIES)
+        job, offsets = jobs + index * JOB_WORDS, uniform_registers(_COPIES)
         live, expert, assignments = job[JOB_SIZE], job[JOB_EXPERT], order + job[JOB_START]
         if index >= jobs[JOB_COUNT] or live == 0:
             return
@@ -270,7 +302,7 @@ def routed_product(weight_type: str, column_step: int = 1) -> Any:
         for copy in range(_COPIES):
             x_row = assignments[minimum(_copied_column(copy), live - 1)] // assignments_per_row
             offsets[copy] = (x_row // panel * num_blocks * panel + x_row % panel) * _WORDS
-        sum_rows(totals, tile, grid, x, offsets, panel * _WORDS, live, num_blocks)
+        totals = sum_rows(tile, grid, x, offsets, panel * _WORDS, live, num_blocks)
         for c in range(_COLUMNS):
             out = row_at(y, assignments[minimum(_column(c), live - 1)], y_stride) + first_tile * LANES
             for r in range(0, _ROWS, 2):

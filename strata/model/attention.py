@@ -23,6 +23,8 @@ from strata.model.workspace import Workspace
 
 # The widest pass whose strands are split among groups, and the groups that such a pass should have.
 _GPU_SPLIT, _CPU_SPLIT = (64, 2048), (8, 64)
+# The sizes of heads that `strata.kernels.attention_chunks` takes. A team has the first.
+_CHUNK_SIZES = 64, 128, 256
 
 
 def padded_head_size(geometry: Geometry) -> int:
@@ -137,14 +139,20 @@ class Attention:
         records = work.scratch("records", 4 * width * num_records * g.num_heads * (RECORD_HEAD + size))
         chosen = self._indexer.chosen(work, width) if self._indexer else work.rows
         recording = records, num_records, self._budget, self._window
-        yield Launch(
-            Kernel.of(
-                "attention.attend", kv_type=self._tile.kv_type, head_size=size, block_size=self._block_size, **tiling
-            ),
-            num_head_groups * num_parts,
-            tiling["max_teams"],
-            (*self._leading(work, width), chosen, width, num_parts, *recording),
-        )
+        leading = *self._leading(work, width), chosen, width
+        cells = {"kv_type": self._tile.kv_type, "head_size": size, "block_size": self._block_size}
+        if (
+            work.target.copies_ahead
+            and width > max_split_width
+            and self._max_runs() <= STRANDS
+            and size in _CHUNK_SIZES
+        ):
+            heads, num_teams = tiling["heads"], size // _CHUNK_SIZES[0]
+            kernel = Kernel.of("attention_chunks.attend", **cells, heads=heads, max_teams=num_teams)
+            yield Launch(kernel, num_head_groups, num_teams, (*leading, records, self._budget, self._window))
+        else:
+            kernel = Kernel.of("attention.attend", **cells, **tiling)
+            yield Launch(kernel, num_head_groups * num_parts, tiling["max_teams"], (*leading, num_parts, *recording))
 
         granule = math.gcd(g.head_size, BLOCK) if size == g.head_size else 1
         at_once = 4 * work.target.max_tiles if is_gpu and width <= max_split_width else 1

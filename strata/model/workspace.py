@@ -13,7 +13,7 @@ from strata.model.layout import rounded_up
 from strata.model.projection import Jobs, Projection
 from strata.model.tiling import MAX_NARROW, activation_bytes, panel_rows
 
-_GPU_TEAMS = 4
+_GPU_TEAMS, _MANY_UNITS = 4, 1 << 14
 _CPU_STEP = 32
 
 
@@ -47,7 +47,9 @@ class Workspace:
 
     def independent(self, kernel: Kernel, num_units: int, *arguments: Argument) -> Launch:
         """A launch of at least `num_units` teams that work alone."""
-        return Launch(kernel, -(-num_units // self.teams_per_group), self.teams_per_group, arguments)
+        # A GPU starts groups at a limited rate.
+        num_teams = MAX_TEAMS if self.target.is_gpu and num_units > _MANY_UNITS else self.teams_per_group
+        return Launch(kernel, -(-num_units // num_teams), num_teams, arguments)
 
     def grouped(self, kernel: Kernel, num_groups: int, *arguments: Argument) -> Launch:
         """A launch whose groups have as many teams as the target allows."""

@@ -5,8 +5,9 @@ The whole warp must call each of these together. Its lanes are numbered 4g + q, 
 
 from llvmlite import ir
 
-from strata.kernels.forms.form import I32, VOID, call
-from strata.kernels.lanes.values import Operand, narrowed, primitive
+from strata.kernels.forms import FORM
+from strata.kernels.forms.form import F32, I32, PRIVATE, VOID, call, stack_array
+from strata.kernels.lanes.values import Operand, Pointer, narrowed, primitive
 
 _FOUR_WORDS = ir.LiteralStructType([I32] * 4)
 _LOAD_TILE = "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];"
@@ -46,6 +47,13 @@ def tile_dot(b: ir.IRBuilder, dots: Operand, start: Operand, x: Operand, y: Oper
     signature = ir.FunctionType(_FOUR_WORDS, [I32] * len(operands))
     instruction = ir.InlineAsm(signature, _TILE_DOTS[count], "=r,=r,=r,=r" + ",r" * len(operands))
     _keep(b, dots, b.call(instruction, operands, attrs=("convergent", "nounwind", "readnone")))
+
+
+@primitive
+def spilled_floats(b: ir.IRBuilder, count: Operand) -> Operand:
+    """As `float_registers`, but in memory. A compiler that has to spill for itself orders all else to save registers."""
+    unknown_zero = b.and_(FORM.group(b), I32(-(2**31)))
+    return Operand(Pointer("Floats", PRIVATE), b.gep(stack_array(b, F32, count.literal), [unknown_zero]))
 
 
 @primitive

@@ -1,6 +1,7 @@
 """Running blocks on every form of the lane vocabulary that this machine can run."""
 
 from contextlib import closing
+from dataclasses import replace
 from importlib.util import find_spec
 from itertools import chain
 
@@ -21,10 +22,16 @@ CPU_FORMS = [f"cpu:{target.name.removeprefix('cpu-').removesuffix('-on-cpu')}" f
 FORMS = CPU_FORMS * bool(find_spec("dpctl")) + ["cuda:0"] * host.has_nvidia_driver()
 # The fastest CPU form and the GPUs', for what no other CPU form would do differently.
 OUTER_FORMS = [form for form in FORMS if form == FORMS[0] or form in ("cpu:intel-gpu", "cuda:0")]
+# The stand-in for a GPU, given the kernels of NVIDIA's cards. Only those of the matrix unit need a card.
+STAGED = "staged"
+STAGED_FORMS = [STAGED] * ("cpu:intel-gpu" in FORMS) + ["cuda:0"] * ("cuda:0" in FORMS)
 
 
 def opened(form):
-    return closing(open_device(form))
+    device = open_device("cpu:intel-gpu" if form == STAGED else form)
+    if form == STAGED:
+        device.target = replace(device.target, copies_ahead=True)
+    return closing(device)
 
 
 def loaded(device, plans):

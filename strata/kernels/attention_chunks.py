@@ -51,7 +51,7 @@ from strata.kernels.lanes import (
 from strata.kernels.runs import join, masked, weigh_scores
 from strata.kernels.sizes import LANES, ROW_COUNT, ROW_POSITION, ROW_SLOT, ROW_WORDS
 
-_OWN_VALUES, _RUN_KEYS = 4, RUN
+_OWN_VALUES = 4
 
 
 def _scorer(tile: Tile, heads: int) -> Any:
@@ -67,7 +67,7 @@ def _scorer(tile: Tile, heads: int) -> Any:
             own_tile(pool, listed, tile_bytes, 4),
             own_tile(pool, listed + LANES, tile_bytes, 4),
         )
-        scores, keys, scales = float_registers(num_sums), float_registers(_RUN_KEYS), float_registers(2)
+        scores, keys, scales = float_registers(num_sums), float_registers(RUN), float_registers(2)
         for n in range(num_sums):
             scores[n] = -0.0
         for start in span(0, size // LANES, 2):
@@ -93,7 +93,7 @@ def _scorer(tile: Tile, heads: int) -> Any:
 
 
 def _value_summer(tile: Tile, heads: int, stretch: int) -> tuple[Any, Any]:
-    """`add` merges a run into `sums`, which are (the lane's values, heads). `index_of` places those values in a head."""
+    """`add` merges a run into `sums`, which are (the lane's values, heads). `index_of` places those in a head."""
     values_of, per_word = value_readers(tile)[0], 4 // CELL_BYTES[tile.kv_type]
     num_words, cell_words, num_sums = _OWN_VALUES // per_word, tile.head_size // per_word, _OWN_VALUES * heads
     num_fetched = LANES * num_words

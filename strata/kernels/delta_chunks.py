@@ -1,8 +1,8 @@
 """The gated delta net for a chunk on a wide GPU, in three launches. The sums are those of `delta_net`, bit for bit.
 
 Only the recurrence must go row by row. `prepare` makes all the rows' inputs beforehand, `recur` replaces their values
-with the heads' outputs, and `finish` encodes those. A row of `inputs` is laid out as `delta_inputs.place_of` says. After
-the pass's own rows, from `kept_start` on, each slot has room for the kept rows that it replays.
+with the heads' outputs, and `finish` encodes those. A row of `inputs` is laid out as `delta_inputs.place_of` says.
+After the pass's own rows, from `kept_start` on, each slot has room for the kept rows that it replays.
 """
 
 from typing import Any
@@ -70,7 +70,7 @@ def _input_row(rows: Words, start: Int, position: Int, kept_start: Int) -> Int:
 
 def prepare(head_size: int, num_taps: int) -> Any:
     """One team takes one query head, key head, value head or pair of gates of a row."""
-    (prepare_kind, _, place_of), (ring_rows, input_size) = (
+    (prepare_kind, _, place_of, _), (ring_rows, input_size) = (
         input_handlers(head_size, num_taps),
         ring_shape(head_size, num_taps),
     )
@@ -113,7 +113,7 @@ def prepare(head_size: int, num_taps: int) -> Any:
 
 def recur(head_size: int, num_taps: int, max_teams: int) -> Any:
     """A group takes some value columns of one head of one slot, and each lane one part of one column's keys."""
-    (_, remember, place_of), (ring_rows, input_size) = (
+    (_, remember, place_of, _), (ring_rows, input_size) = (
         input_handlers(head_size, num_taps),
         ring_shape(head_size, num_taps),
     )
@@ -154,7 +154,7 @@ def recur(head_size: int, num_taps: int, max_teams: int) -> Any:
 
     @device_func
     def absorb(s: Registers, x: Shared, part: Int, column: Int, recalled: Floats) -> tuple[Floats, Floats]:
-        """S = decay * S + k (beta (v - decay * S'k))'. Returns S'q, and the next row's S'k, whose sums fill its gaps."""
+        """S = decay * S + k (beta (v - decay * S'k))'. Returns S'q, and the next row's S'k, summed beside it."""
         query, key = x + (QUERY * KEY_PARTS + part) * pitch, x + (KEY * KEY_PARTS + part) * pitch
         beta, decay = load_packed(x + gates_start, 0), load_packed(x + gates_start, 1)
         change, out, recalled = (x[values_start + column] - recalled * decay) * beta, spread(0.0), spread(0.0)

@@ -12,6 +12,7 @@ from numba_dpex import device_func
 from strata.kernels.elementary import exp, inverse_root, sigmoid, silu, softplus
 from strata.kernels.lanes import (
     IS_CRAMPED,
+    IS_GPU,
     Float,
     Int,
     Reals,
@@ -22,6 +23,7 @@ from strata.kernels.lanes import (
     load,
     maximum,
     num_teams,
+    request_weights,
     row_at,
     span,
     spread,
@@ -46,13 +48,14 @@ def ring_shape(head_size: int, num_taps: int) -> tuple[int, int]:
     return num_taps - 1 + MAX_UNCERTAIN_ROWS, GATES * head_size + LANES
 
 
-def input_handlers(head_size: int, num_taps: int) -> tuple[Any, Any, Any]:
+def input_handlers(head_size: int, num_taps: int) -> tuple[Any, Any, Any, Any]:
     """Device functions: `prepare` makes one kind of a position's inputs, and a group calls `remember` after a pass.
 
     `place_of` is where a kind begins in a row of all the heads' inputs: [p ; 16 values for each head's gates].
     """
     ring_rows, input_size = ring_shape(head_size, num_taps)
     num_vectors, at_once = input_size // LANES, 1 if IS_CRAMPED else head_size // LANES
+    kind_bytes = 4 * head_size
 
     @device_func
     def channel_of(kind: Int, head: Head) -> Int:
@@ -107,7 +110,8 @@ def input_handlers(head_size: int, num_taps: int) -> tuple[Any, Any, Any]:
     def remember(inputs: Inputs, head: Head, end: Int) -> None:
         (ring, ring_stride, projected, stride, first), (number, _, _, beta_start, alpha_start) = inputs, head
         oldest = maximum(first, end - ring_rows)
-        for n in span(team(), (end - oldest) * num_vectors, num_teams()):
+        # The last teams go first, since the first ones have the outputs to finish.
+        for n in span(num_teams() - 1 - team(), (end - oldest) * num_vectors, num_teams()):
             position, i = oldest + n // num_vectors, n % num_vectors * LANES
             fresh, kept = row_at(projected, position - first, stride), ring + position % ring_rows * ring_stride
             if i < GATES * head_size:
@@ -115,4 +119,13 @@ def input_handlers(head_size: int, num_taps: int) -> tuple[Any, Any, Any]:
             else:
                 store(kept, i, where(lane() == 0, fresh[beta_start + number], fresh[alpha_start + number]))
 
-    return prepare, remember, place_of
+    @device_func
+    def request(inputs: Inputs, head: Head, rates: Reals) -> None:
+        """Ask for the taps, and for the kept inputs that the first new row reaches back to."""
+        (ring, ring_stride, _, _, first), kind, tap = inputs, team() % NUM_KINDS, team() // NUM_KINDS
+        taps, num_channels = rates + 2 * (head[2] + LANES - 1 & -LANES), (2 * head[1] + head[2]) * head_size
+        if IS_GPU and kind < GATES and tap < num_taps:
+            request_weights(taps + (num_channels * tap + channel_of(kind, head)), kind_bytes)
+            request_weights(ring + ((first + ring_rows - tap) % ring_rows * ring_stride + kind * head_size), kind_bytes)
+
+    return prepare, remember, place_of, request

@@ -145,7 +145,7 @@ def advance(head_size: int, num_taps: int, gate: str, max_teams: int) -> Any:
     (num_taps, channels), each from a multiple of 16 on.
     """
     absorb, summed, my_keys = _recurrence(head_size)
-    (prepare, remember, _), finish = input_handlers(head_size, num_taps), finisher(head_size, gate, summed)
+    (prepare, remember, _, request), finish = input_handlers(head_size, num_taps), finisher(head_size, gate, summed)
     tiles, num_blocks, parts_size = head_size // LANES, -(-head_size // BLOCK), KEY_PARTS * head_size
     ring_rows, input_size = ring_shape(head_size, num_taps)
     my_tiles, each_tile = (1, range) if IS_GPU else (tiles, span)
@@ -177,6 +177,7 @@ def advance(head_size: int, num_taps: int, gate: str, max_teams: int) -> Any:
             return
         mine = rows + row * ROW_WORDS
         slot, first, absorbed, end = mine[ROW_SLOT], mine[ROW_POSITION], mine[ROW_ABSORBED], mine[ROW_END]
+        certain = mine[ROW_CERTAIN]
         ring = row_at(rings, slot * ring_rows, num_heads * input_size) + head * input_size
         new, encodings = row_at(projected, row, stride), (floats, float_panel, int8s, int8_panel)
         inputs = ring, num_heads * input_size, new, stride, first
@@ -188,15 +189,25 @@ def advance(head_size: int, num_taps: int, gate: str, max_teams: int) -> Any:
         for n in each_tile(num_cells):
             s[n] = where(absorbed > 0, load(stored, n * LANES), 0.0)
 
-        # No other launch of a pass touches the state.
+        # No other launch of a pass touches the state or the rings.
+        request(inputs, this_head, vectors + head_size)
         await_earlier()
         x, recalled, outputs = shared(input_room), shared(recalled_room), shared(out_room)
         for start in span(absorbed, end, _BATCH):
             count = minimum(end - start, _BATCH)
             for n in span(team(), NUM_KINDS * _BATCH, num_teams()):
-                kind, position, out = n // _BATCH, start + n % _BATCH, x + n % _BATCH * input_size
-                if position < end:
-                    prepare(out + kind * head_size, inputs, this_head, position, kind, vectors + head_size, epsilon)
+                # Pairs of teams share instructions, so each pair takes one kind, and the next pair the next kind.
+                kind, r = n // 2 % NUM_KINDS, n // (2 * NUM_KINDS) * 2 + n % 2
+                if r < count:
+                    prepare(
+                        x + (r * input_size + kind * head_size),
+                        inputs,
+                        this_head,
+                        start + r,
+                        kind,
+                        vectors + head_size,
+                        epsilon,
+                    )
             group_barrier()
             for tile in each_tile(my_tiles):
                 for r in span(count):
@@ -204,7 +215,7 @@ def advance(head_size: int, num_taps: int, gate: str, max_teams: int) -> Any:
                     # Two places for the recalled sums let one barrier serve a row.
                     own_recalled = recalled + r % 2 * parts_size
                     absorb(cells, x + r * input_size, column, first_part, own_recalled, outputs + r * parts_size)
-                    if start + r + 1 == mine[ROW_CERTAIN]:
+                    if start + r + 1 == certain:
                         # The shift gives 0, but keeps a compiler from holding every key's address through the loop.
                         place = stored + (tile * my_keys * LANES + (r >> 16))
                         for key in each_tile(my_keys):

@@ -21,10 +21,12 @@ from strata.kernels.lanes import (
     Words,
     as_words,
     await_earlier,
+    bits_of,
     float_registers,
     fma,
     group,
     group_barrier,
+    int_registers,
     lane,
     load,
     load_packed,
@@ -41,6 +43,7 @@ from strata.kernels.lanes import (
     tally,
     team,
     team_barrier,
+    to_float,
     unit,
     where,
 )
@@ -57,6 +60,7 @@ from strata.kernels.sizes import (
 )
 
 _LOWEST = -(2**31)
+_SORTED_AT_ONCE = 16
 
 # Each assignment's output and logit; each row's output of the shared expert, and its gate, in rows of the last.
 Mixture = tuple[Reals, Reals, Reals, Reals, Int]
@@ -144,41 +148,51 @@ def route(num_vectors: int) -> Any:
 
 
 def sort() -> Any:
-    """Replace the jobs with ones of up to `job_size`. A group takes an expert, and each team a share of the search.
+    """Replace the jobs with ones of up to `job_size`. One team takes an expert.
 
     `experts` and `order` have 16 words to spare, of which the latter's take the writes of idle lanes.
     """
-    room = 2 * MAX_TEAMS
+
+    @device_func
+    def read(chosen: Registers, experts: Words, first: Int, count: Int, num_experts: Int) -> None:
+        """Several vectors, for which a GPU waits together. What lies past the end counts as no expert."""
+        for n in range(_SORTED_AT_ONCE):
+            i = first + n * LANES
+            chosen[n] = where(i + lane() < count, load(experts, minimum(i, count)), num_experts)
 
     @kernel
     def sort(
         rows: Words, experts: Words, jobs: Words, order: Words, num_experts: Int, num_used: Int, job_size: Int
     ) -> None:
-        expert, count, counts = group(), rows[ROW_COUNT] * num_used, as_words(shared(room))
+        expert, count = unit(), rows[ROW_COUNT] * num_used
         if expert >= num_experts:
             return
-        before = found = spread(0)
-        for i in span(team() * LANES, count, num_teams() * LANES):
-            chosen = where(i + lane() < count, load(experts, i), num_experts)
-            before += where(chosen < expert, 1, 0)
-            found += where(chosen == expert, 1, 0)
-        counts[team()], counts[MAX_TEAMS + team()] = sum_across(before), sum_across(found)
-        group_barrier()
-        sizes = where(lane() < num_teams(), load(counts, MAX_TEAMS), 0)
-        start, size = sum_across(where(lane() < num_teams(), load(counts, 0), 0)), sum_across(sizes)
-        if counts[MAX_TEAMS + team()] > 0:
-            cursor = spread(start + sum_across(where(lane() < team(), sizes, 0)))
+        chosen, before, found = int_registers(_SORTED_AT_ONCE), spread(0), spread(0)
+        for i in span(0, count, _SORTED_AT_ONCE * LANES):
+            read(chosen, experts, i, count, num_experts)
+            for n in range(_SORTED_AT_ONCE):
+                before += where(chosen[n] < expert, 1, 0)
+                found += where(chosen[n] == expert, 1, 0)
+        start, size = sum_across(before), sum_across(found)
+        if size > 0:
+            cursor = spread(start)
             for other in range(LANES - 1):
                 cursor += where(lane() > other, max_across(where(lane() == other, found, 0)), 0)
-            for i in span(team() * LANES, count, num_teams() * LANES):
-                is_mine = where(i + lane() < count, load(experts, i), num_experts) == expert
-                if max_across(where(is_mine, 1, 0)) != 0:
-                    order[where(is_mine, cursor, count + lane())] = i + lane()
-                    cursor += where(is_mine, 1, 0)
+            for i in span(0, count, _SORTED_AT_ONCE * LANES):
+                read(chosen, experts, i, count, num_experts)
+                matches = spread(0)
+                for n in range(_SORTED_AT_ONCE):
+                    matches |= where(chosen[n] == expert, 1 << n, 0)
+                while max_across(matches) != 0:
+                    # The exponent of a float tells the highest bit.
+                    highest = (bits_of(to_float(matches | 1)) >> 23) - 127
+                    order[where(matches != 0, cursor, count + lane())] = i + highest * LANES + lane()
+                    cursor += where(matches != 0, 1, 0)
+                    matches &= (1 << highest) - 1
         # These bounds leave each expert enough places without counting the others' jobs.
         end = start + size
         first_job, end_job = start // job_size + minimum(expert, start), end // job_size + minimum(expert + 1, end)
-        for index in span(first_job + team(), end_job, num_teams()):
+        for index in span(first_job, end_job):
             job, begin = jobs + index * JOB_WORDS, minimum(start + (index - first_job) * job_size, end)
             job[JOB_SIZE], job[JOB_EXPERT], job[JOB_START] = minimum(end - begin, job_size), expert, begin
         if expert == num_experts - 1:

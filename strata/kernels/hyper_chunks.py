@@ -11,7 +11,7 @@ from strata.kernels.sizes import BLOCK, LANES, ROW_COUNT
 
 
 def lower(num_streams: int, width: int, rank: int) -> Any:
-    """What `hyper.mix` does before its product: encode `up`'s input, and write `scales` and `shares`. A team takes a block."""
+    """Encode `up`'s input, and write `scales` and `shares`. A team takes a block."""
     low_block, rank_blocks = steps(num_streams, width, rank).low_block, rank // BLOCK
 
     @kernel
@@ -40,7 +40,7 @@ def lower(num_streams: int, width: int, rank: int) -> Any:
 
 
 def blend(num_streams: int, width: int, rank: int) -> Any:
-    """What `hyper.mix` does after its product, which is in `gates`. A team takes a block."""
+    """Encode the mixed streams, where `gates` is the product with `up`. A team takes a block."""
     mixed, num_blocks = steps(num_streams, width, rank).mixed, width // BLOCK
 
     @kernel

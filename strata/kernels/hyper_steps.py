@@ -23,7 +23,7 @@ from strata.kernels.lanes import (
 )
 from strata.kernels.sizes import BLOCK, LANES
 
-# Each stream's product with `down` and its number of blocks, the squares of the streams' blocks, and the norm's epsilon.
+# Each stream's product with `down` and its number of blocks, the squares of the streams' blocks, and epsilon.
 Lows = tuple[Reals, Int, Reals, Float]
 Pair = tuple[Floats, Floats]
 

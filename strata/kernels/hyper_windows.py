@@ -45,7 +45,7 @@ def _load_settled(values: Reals, first: Int) -> Floats:
 def mix(
     weight_type: str, columns: int, num_low_blocks: int, max_teams: int, num_streams: int, width: int, rank: int
 ) -> Any:
-    """One group takes a block of all the streams, and so a tile for each half of each. The launch ahead writes `lows`."""
+    """One group takes a block of all the streams, in two tiles each. Only `lows` is from the launch ahead."""
     num_blocks, rank_blocks, sets, encoding = (
         width // BLOCK,
         rank // BLOCK,

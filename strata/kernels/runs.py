@@ -71,7 +71,7 @@ def masked(scores: Floats, index: Ints, run: Run) -> Floats:
 
 @device_func
 def weigh_scores(odds: Shared, totals: Shared, first: Floats, second: Floats, scales: Registers, head: Int) -> None:
-    """From the scores of a run's two halves, a head's peak, its sum of weights, and each weight times a value's scale."""
+    """From a run's two halves of scores: a head's peak, its sum of weights, and each weight times a value's scale."""
     peak = (max_across(maximum(first, second)) + ROUNDER) - ROUNDER
     first, second = exp2(first - peak), exp2(second - peak)
     totals[head], totals[LANES + head] = peak, sum_across(first + second)

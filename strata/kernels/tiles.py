@@ -10,7 +10,6 @@ from typing import Any
 from numba_dpex import device_func, kernel
 
 from strata.kernels.activations import FIRST_SUM, SCALE, SECOND_SUM, SUM
-from strata.kernels.elementary import ROUNDER, ROUNDER_BITS
 from strata.kernels.formats import FORMATS
 from strata.kernels.lanes import (
     Bytes,
@@ -21,7 +20,6 @@ from strata.kernels.lanes import (
     Words,
     as_words,
     finish_copies,
-    float_of_bits,
     float_registers,
     fma,
     group,
@@ -94,7 +92,7 @@ def _copy_stage(staged: Shared, x: Reals, offsets: Registers, block_words: Int, 
             start_copy(staged + (first * _COLUMNS_WORDS + piece * 4), source)
 
 
-def _block_adder(weight_type: str, cvt) -> Any:
+def _block_adder(weight_type: str) -> Any:
     scale_group, has_offset = FORMATS[weight_type].group, FORMATS[weight_type].has_offset
     halves_at_once, x_sum = scale_group // 16, SUM if scale_group == BLOCK else FIRST_SUM
 
@@ -110,9 +108,8 @@ def _block_adder(weight_type: str, cvt) -> Any:
             x_factors[n] = (x + _column(0) * _WORDS)[(first + n // 4) * 8 * _WORDS + SCALE + n % 4]
         for half in range(0, 2, halves_at_once):
             for top in range(0, _ROWS, 2):
-                # Sums that start from these bits are floats already, but for a subtraction.
                 mine = dots + 2 * (half * _ROWS + top)
-                tile_dot(mine, 0 if cvt else ROUNDER_BITS, x_codes + 2 * half, codes + (top + half), halves_at_once)
+                tile_dot(mine, x_codes + 2 * half, codes + (top + half), halves_at_once)
 
     @device_func
     def add_block(sums: Registers, decoded: Shared, x: Shared, num_columns: Int) -> None:
@@ -135,11 +132,7 @@ def _block_adder(weight_type: str, cvt) -> Any:
                         column, mine = x_factors + (first % 4 + c) * 4, sums + (first + c) * _ROWS
                         found = dots + (first % 4 * num_dots // 2 + half * 2 * _ROWS + 2 * c)
                         for r in range(_ROWS):
-                            dot = (
-                                to_float(found[r // 2 * 4 + r % 2])
-                                if cvt
-                                else float_of_bits(found[r // 2 * 4 + r % 2]) - ROUNDER
-                            )
+                            dot = to_float(found[r // 2 * 4 + r % 2])
                             mine[r] = fma(dot, factors[4 * r + 2 * half] * column[0], mine[r])
                         for r in range(_ROWS if has_offset else 0):
                             mine[r] = fma(
@@ -174,9 +167,9 @@ def _unpacker(weight_type: str) -> tuple[Any, int]:
     return unpack, LANES * stored_bytes // parts
 
 
-def _summer(weight_type: str, column_step: int, cvt) -> tuple[Any, int]:
+def _summer(weight_type: str, column_step: int) -> tuple[Any, int]:
     """Of each lane's columns, a multiple of `column_step` is worked on. Each such number has code of its own."""
-    (unpack, part_bytes), add_block = _unpacker(weight_type), _block_adder(weight_type, cvt)
+    (unpack, part_bytes), add_block = _unpacker(weight_type), _block_adder(weight_type)
     stage_grid, is_paired = grid_stager(weight_type), FORMATS[weight_type].block_values > BLOCK
     segment_bytes = SEGMENT_BLOCKS * part_bytes
 
@@ -221,9 +214,9 @@ def _summer(weight_type: str, column_step: int, cvt) -> tuple[Any, int]:
     return sum_rows, part_bytes
 
 
-def product(weight_type: str, cvt=0) -> Any:
+def product(weight_type: str) -> Any:
     """As `matrix.product`, with panels of 64."""
-    sum_rows, block_bytes = _summer(weight_type, _COLUMNS, cvt)
+    sum_rows, block_bytes = _summer(weight_type, _COLUMNS)
 
     @kernel
     def product(
@@ -272,9 +265,9 @@ def product(weight_type: str, cvt=0) -> Any:
     return product
 
 
-def routed_product(weight_type: str, cvt=0) -> Any:
+def routed_product(weight_type: str) -> Any:
     """As `matrix.routed_product`, with jobs of up to 64."""
-    sum_rows, block_bytes = _summer(weight_type, 1, cvt)
+    sum_rows, block_bytes = _summer(weight_type, 1)
 
     @kernel
     def routed_product(

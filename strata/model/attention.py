@@ -140,7 +140,7 @@ class Attention:
         chosen = self._indexer.chosen(work, width) if self._indexer else work.rows
         recording = records, num_records, self._budget, self._window
         leading = *self._leading(work, width), chosen, width
-        cells = {"kv_type": self._tile.kv_type, "head_size": size, "block_size": self._block_size}
+        cells: dict[str, int | str] = {"kv_type": self._tile.kv_type, "head_size": size, "block_size": self._block_size}
         if (
             work.target.copies_ahead
             and width > max_split_width

@@ -46,7 +46,7 @@ class Experts:
         if jobs.size > 1:
             sizes = self.num_experts, self.num_used, jobs.size
             sort = Kernel.of("experts.sort")
-            yield work.grouped(sort, self.num_experts, work.rows, experts, jobs.table, jobs.order, *sizes)
+            yield work.independent(sort, self.num_experts, work.rows, experts, jobs.table, jobs.order, *sizes)
         yield from work.together(width, work.multiply_routed(self.gate_up, jobs, inner, by_row=True))
         yield from work.together(width, second)
         yield from work.multiply_routed(self.down, jobs, outputs, by_row=False)

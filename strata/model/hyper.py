@@ -59,8 +59,10 @@ class HyperRead:
     def _mix_apart(self, work: Workspace, width: int, lows: Place, out: tuple[Argument, ...]) -> Iterator[Launch]:
         """A chunk gains more from the best tiling of `up` than it loses to two more launches."""
         scales = work.scratch("stream scales", 4 * width * self.num_streams * LANES)
-        arguments = work.rows, lows, self._num_low_blocks, self._squares(work, width), self._epsilon, scales
-        arguments += self._shares(work, width), *work.encodings(width, self._up)
+        arguments = (
+            *(work.rows, lows, self._num_low_blocks, self._squares(work, width), self._epsilon, scales),
+            *(self._shares(work, width), *work.encodings(width, self._up)),
+        )
         yield work.independent(Kernel.of("hyper_chunks.lower", **self._sizes), width * self._num_low_blocks, *arguments)
         gates, blend = work.products(self._up, width), Kernel.of("hyper_chunks.blend", **self._sizes)
         yield from work.multiply(self._up, width, gates)
@@ -69,8 +71,8 @@ class HyperRead:
     def _mix(self, work: Workspace, width: int, lows: Place, out: tuple[Argument, ...]) -> Launch:
         (up,), target = self._up.matrices, work.target
         panel = tiling.columns(target, up.encoding, width)
-        leading = work.rows, up.weights, up.grid, lows, self._squares(work, width), work.hidden, self._gains
-        leading += (self._shares(work, width),)
+        squares, shares = self._squares(work, width), self._shares(work, width)
+        leading = work.rows, up.weights, up.grid, lows, squares, work.hidden, self._gains, shares
         if shape := tiling.window_group(target, up.weight_type, width, up.num_blocks, 2 * self.num_streams):
             sizes = {"columns": panel, "num_low_blocks": self._num_low_blocks, "max_teams": shape["max_teams"]}
             kernel = Kernel.of("hyper_windows.mix", weight_type=up.weight_type, **sizes, **self._sizes)

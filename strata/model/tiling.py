@@ -31,7 +31,7 @@ def is_staged(target: Target, width: int) -> bool:
 
 
 def window_group(target: Target, weight_type: str, width: int, num_blocks: int, sets: int = 0) -> dict[str, int] | None:
-    """The shape of a group of `strata.kernels.windows`, or None if that does not suit. `sets` is its tiles, if fixed."""
+    """The shape of a group of `strata.kernels.windows`, if that suits. `sets` is its tiles, where they are fixed."""
     num_segments, encoding = -(-num_blocks * BLOCK // SEGMENT), "f32" if weight_type in FLOAT_TYPES else "int8"
     sets = sets or (4 if num_segments <= 3 else 2 if num_segments <= 5 else 1)
     num_words = columns(target, encoding, width) * (num_blocks * BLOCK_WORDS[encoding] + num_segments * sets * LANES)

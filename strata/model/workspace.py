@@ -32,6 +32,7 @@ class Workspace:
         self.rows = Buffer(self._staging.nbytes)
         self.hidden = self.rows.at(4 * self._header_words)
         self._scratch: dict[str, Buffer] = defaultdict(lambda: Buffer(0))
+        self._arrived: Buffer | None = None
 
     def scratch(self, name: str, num_bytes: int) -> Buffer:
         """The buffer of that name, grown to the largest size asked for. Every plan must be built before any loads."""
@@ -44,6 +45,22 @@ class Workspace:
         """Where `upload` puts the last `table_width` values of each row. Asking for this makes it expect them."""
         self.table_width = table_width
         return self.scratch("table rows", 4 * self._max_rows * rounded_up(table_width, BLOCK)).at(0)
+
+    def arrival(self, width: int, num_values: int) -> Iterator[Launch]:
+        """What must begin a plan whose rows come as embeddings of `num_values`. Ask after building the rest of it.
+
+        A GPU copies a chunk's embeddings into the streams itself, since the host would keep it waiting.
+        """
+        stride, kernel = num_values + self.table_width, Kernel.of("arrival.repeat")
+        is_whole = num_values % BLOCK == self.table_width % BLOCK == 0
+        if self.target.is_gpu and width > MAX_NARROW and stride < self.row_width and is_whole:
+            # The streams' gates make this buffer large enough already.
+            self._arrived = x = self.scratch("products", 4 * width * stride)
+            copies = self.hidden, self.row_width // num_values
+            yield self.stepped(kernel, width, num_values, self.rows, x, stride, num_values, *copies)
+            if length := self.table_width:
+                table = x.at(4 * num_values), stride, length, self.table_rows(length), 1
+                yield self.stepped(kernel, width, length, self.rows, *table)
 
     def independent(self, kernel: Kernel, num_units: int, *arguments: Argument) -> Launch:
         """A launch of at least `num_units` teams that work alone."""
@@ -61,7 +78,10 @@ class Workspace:
 
     def together(self, width: int, launches: Iterable[Launch]) -> list[Launch]:
         """Independent launches, as one where each would leave most of a GPU idle."""
-        return [bundled([*launches])] if self.target.is_gpu and width <= MAX_NARROW else [*launches]
+        parts = [*launches]
+        # Only a kernel that was made for more teams than the usual most can take them.
+        is_alike = len({part.num_teams > MAX_TEAMS for part in parts}) == 1
+        return [bundled(parts)] if self.target.is_gpu and width <= MAX_NARROW and is_alike else parts
 
     def encodings(self, width: int, *projections: Projection, name: str = "input") -> tuple[Argument, ...]:
         """The arguments that `strata.kernels.activations` calls Encodings, for a kernel that feeds the projections."""
@@ -114,14 +134,18 @@ class Workspace:
         Rows as narrow as one stream, which embeddings are, are copied into every stream.
         """
         count = len(rows)
+        self._staging[ROW_COUNT] = count
+        if places is not None:
+            self._staging[ROW_SLOT:][: count * ROW_WORDS] = places.ravel()
+        if self._arrived and count > MAX_NARROW:
+            device.write(self.rows, self._staging[: self._header_words])
+            device.write(self._arrived, np.ascontiguousarray(rows, np.float32))
+            return
         if self.table_width:
             table_rows = np.zeros((count, rounded_up(self.table_width, BLOCK)), np.float32)
             rows, table_rows[:, : self.table_width] = rows[:, : -self.table_width], rows[:, -self.table_width :]
             device.write(self._scratch["table rows"], table_rows)
         staging = self._staging[: self._header_words + count * self._stride]
-        staging[ROW_COUNT] = count
-        if places is not None:
-            staging[ROW_SLOT:][: count * ROW_WORDS] = places.ravel()
         hidden = staging[self._header_words :].view(np.float32).reshape(count, -1)[:, : self.row_width]
         hidden.reshape(count, -1, rows.shape[1])[:] = rows[:, None]
         device.write(self.rows, staging)

@@ -103,6 +103,8 @@ class StageLayout:
             width: joined(launch for layer in self.layers for launch in layer.launches(self.work, width))
             for width in plan_widths(options.max_rows)
         }
+        for width, launches in self.launches.items() if begin == 0 else ():
+            launches[:0] = self.work.arrival(width, model.geometry.width)
         self.states = SlotStates(self.layers, self.pages, self.work)
         self.buffers = list(dict.fromkeys([*buffers_of(chain(*self.launches.values())), *self.states.buffers]))
 

@@ -14,7 +14,7 @@ from strata.model.layout import FLOAT_TYPES, MATRIX_TYPES, PaddedRows
 from strata.model.projection import Projection
 from strata.model.tensor_types import TENSOR_TYPES, decode_rows
 from strata.model.workspace import Workspace
-from tests.forms import FORMS, float_tensor, loaded, opened, relative_error, same_bits
+from tests.forms import FORMS, STAGED, STAGED_FORMS, float_tensor, loaded, opened, relative_error, same_bits
 from tests.gguf_bytes import fixture_path
 
 NUM_ROWS, NUM_COLUMNS, CHUNK = 75, 37, 64
@@ -26,10 +26,10 @@ def row_length(weight_type):
 
 
 def widths(form, weight_type):
-    """The tilings are the same for every type, so the two forms that are slow to build try them all with two types."""
+    """The tilings are the same for every type, so the forms that are slow to build try them all with two types."""
     if weight_type in ("Q4_K", "F16"):
         return (1, 2, 3, 8, CHUNK)
-    return (1,) if form in ("cpu:portable", "cpu:intel-gpu") and form != FORMS[0] else (1, 2, CHUNK)
+    return (1,) if form in ("cpu:portable", "cpu:intel-gpu", STAGED) and form != FORMS[0] else (1, 2, CHUNK)
 
 
 def weights(weight_type):
@@ -98,7 +98,7 @@ def test_product_matches_float64_and_pads_with_zeros(form, weight_type):
 
 
 @pytest.mark.parametrize("weight_type", MATRIX_TYPES)
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", dict.fromkeys(FORMS + STAGED_FORMS))
 def test_bits_depend_on_neither_the_width_nor_the_form(form, weight_type):
     for width, found in products(form, weight_type).items():
         assert same_bits(found, products(FORMS[0], weight_type)[1]), width

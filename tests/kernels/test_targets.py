@@ -21,6 +21,8 @@ from strata.model.architectures import Model
 from strata.model.layout import FLOAT_TYPES, MATRIX_TYPES
 from strata.worker.stage import StageLayout, StageOptions
 
+NVIDIA_ALONE = "tiles.", "float_tiles.", "windows.", "hyper_windows.", "attention_chunks.", "delta_chunks."
+
 
 def kernels_for(target_name, spec, kv_type, widths):
     model, target = Model(synthetic_model(spec)), TARGETS[target_name]
@@ -32,10 +34,12 @@ def every_kernel(target_name):
     """Each kernel at Flash-Next's sizes, one bundle, and a product with each type."""
     flash = kernels_for(target_name, "flash-next,layers=4", "fp16", [1])
     whole = [*flash, *kernels_for(target_name, "llama-tiny,type=mixed", "int8", [1])]
+    chunk = kernels_for(target_name, "flash-next,layers=4", "fp16", [512])
     others = [
         *(part for kernel in whole for part in kernel.parts),
         *(kernel for kernel in kernels_for(target_name, "llama-1b,layers=1", "fp16", [4, 512]) if is_quantized(kernel)),
         *(kernel for kernel in kernels_for(target_name, "flash-next,layers=4", "int8", [1]) if "attend" in kernel.name),
+        *(kernel for kernel in chunk if re.search("hyper|merge|arrival", kernel.name)),
         Kernel.of("experts.sort"),
         Kernel.of("experts.combine", num_used=8, has_shared=True),
         Kernel.of("draft_entry.join"),
@@ -46,8 +50,9 @@ def every_kernel(target_name):
 
 def nvidia_kernels():
     """Each kernel once, since the decoders are the other GPU's too."""
-    tiles = [Kernel.of("tiles.product", weight_type="Q6_K"), Kernel.of("tiles.routed_product", weight_type="IQ2_S")]
-    return [*{(kernel.name, bool(kernel.bundled)): kernel for kernel in every_kernel("nvidia")}.values(), *tiles]
+    kernels = [*every_kernel("intel-gpu"), *every_kernel("nvidia")]
+    kernels += kernels_for("nvidia", "flash-next,layers=4", "fp16", [512])
+    return [*{(kernel.name, bool(kernel.bundled)): kernel for kernel in kernels}.values()]
 
 
 def compiled(target_name, kernels):
@@ -65,8 +70,10 @@ def test_the_list_leaves_out_no_kernel_and_no_type():
         f"{path.stem}.{name}" for path in sources for name in re.findall(r"@kernel\s+def (\w+)", path.read_text())
     }
     kernels = every_kernel("intel-gpu")
-    assert {kernel.name for kernel in nvidia_kernels()} == written - {RELAY.name}
-    assert {kernel.name for kernel in kernels} == {name for name in written if "tiles." not in name} - {RELAY.name}
+    assert {part.name for kernel in nvidia_kernels() for part in kernel.parts} == written - {RELAY.name}
+    assert {kernel.name for kernel in kernels} == {name for name in written if not name.startswith(NVIDIA_ALONE)} - {
+        RELAY.name
+    }
     assert {dict(kernel.options).get("weight_type") for kernel in kernels} == {None, *MATRIX_TYPES}
 
 
@@ -111,7 +118,9 @@ def test_every_kernel_becomes_ptx_with_exact_rounding_and_no_spilled_arrays():
         ptx = path.read_text()
         assert f".entry {kernel.entry}(" in ptx, kernel
         # The driver may fuse a product and a sum unless they name their rounding.
-        assert not re.search(r"\.f64|\.local|\.approx|\.ftz|\b(mul|add|sub)\.f32|\bcall", ptx), kernel
+        assert not re.search(r"\.f64|\.approx|\.ftz|\b(mul|add|sub)\.f32|\bcall", ptx), kernel
+        # The matrix unit's kernels keep their totals in memory on purpose.
+        assert (".local" in ptx) == kernel.name.startswith("tiles."), kernel
         assert ("mma.sync" if "tiles." in kernel.name else "dp4a") in ptx or not is_quantized(kernel), kernel
         assert overlapping(ptx).count("griddepcontrol.wait") == len(kernel.parts), kernel
 

@@ -2,7 +2,7 @@
 
 from strata.device.plan import Kernel
 from strata.kernels.formats import FORMATS
-from strata.kernels.sizes import LANES, MAX_TEAMS, SEGMENT
+from strata.kernels.sizes import HELD_BYTES, LANES, MAX_TEAMS, SEGMENT
 
 _CORE_REGISTERS, _USUAL, _MOST = 65536, 128, 255
 # With these, each quarter of a core holds three warps.

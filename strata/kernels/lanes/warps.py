@@ -7,13 +7,13 @@ from llvmlite import ir
 
 from strata.kernels.forms import FORM
 from strata.kernels.forms.form import F32, I32, PRIVATE, VOID, call, stack_array
-from strata.kernels.lanes.values import Operand, Pointer, narrowed, primitive
+from strata.kernels.lanes.values import Operand, Pointer, primitive
 
 _FOUR_WORDS = ir.LiteralStructType([I32] * 4)
 _LOAD_TILE = "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];"
 _TILE_DOTS = {
-    1: "mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 {$0, $1, $2, $3}, {$5, $6}, {$7}, {$4, $4, $4, $4};",
-    2: "mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {$0, $1, $2, $3}, {$5, $6, $7, $8}, {$9, $10}, {$4, $4, $4, $4};",
+    1: "mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 {$0, $1, $2, $3}, {$4, $5}, {$6}, {0, 0, 0, 0};",
+    2: "mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {0, 0, 0, 0};",
 }
 
 
@@ -35,15 +35,15 @@ def load_tile(b: ir.IRBuilder, tile: Operand, piece: Operand) -> None:
 
 
 @primitive
-def tile_dot(b: ir.IRBuilder, dots: Operand, start: Operand, x: Operand, y: Operand, num_pieces: Operand) -> None:
-    """`start` + the exact products of 16 vectors of signed bytes with 8 others, each of one or two pieces.
+def tile_dot(b: ir.IRBuilder, dots: Operand, x: Operand, y: Operand, num_pieces: Operand) -> None:
+    """The exact products of 16 vectors of signed bytes with 8 others, each of one or two pieces.
 
     For each piece, a lane has word q of x's vectors g and g + 8 in two registers, and of y's vector g in one. Its four
     `dots` are x's vector g with y's 2q and 2q + 1, then x's g + 8 with those.
     """
     count = num_pieces.literal
     places = [(x, index) for index in range(2 * count)] + [(y, index) for index in range(count)]
-    operands = [narrowed(b, start).value, *(b.load(b.gep(tile.value, [I32(index)])) for tile, index in places)]
+    operands = [b.load(b.gep(tile.value, [I32(index)])) for tile, index in places]
     signature = ir.FunctionType(_FOUR_WORDS, [I32] * len(operands))
     instruction = ir.InlineAsm(signature, _TILE_DOTS[count], "=r,=r,=r,=r" + ",r" * len(operands))
     _keep(b, dots, b.call(instruction, operands, attrs=("convergent", "nounwind", "readnone")))
@@ -51,7 +51,7 @@ def tile_dot(b: ir.IRBuilder, dots: Operand, start: Operand, x: Operand, y: Oper
 
 @primitive
 def spilled_floats(b: ir.IRBuilder, count: Operand) -> Operand:
-    """As `float_registers`, but in memory. A compiler that has to spill for itself orders all else to save registers."""
+    """As `float_registers`, but in memory. A compiler that must spill orders all else to save registers."""
     unknown_zero = b.and_(FORM.group(b), I32(-(2**31)))
     return Operand(Pointer("Floats", PRIVATE), b.gep(stack_array(b, F32, count.literal), [unknown_zero]))
 

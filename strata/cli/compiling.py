@@ -11,7 +11,7 @@ from strata.device.plan import Kernel, kernels_of
 from strata.device.target import TARGETS, Target
 from strata.main.drafting import DraftOptions, head_kernels
 from strata.measure.attention_speed import attention_kernels
-from strata.measure.kernel_speed import timed_kernels
+from strata.measure.kernel_speed import REPORTED_LENGTHS, timed_kernels
 from strata.model.architectures import Model
 from strata.model.layout import MATRIX_TYPES
 from strata.worker import speed
@@ -24,7 +24,8 @@ log = logging.getLogger(__name__)
 def compile_ahead(arguments: Namespace) -> None:
     target = TARGETS[arguments.target] if arguments.target else target_of(arguments.device)
     if arguments.kernels:
-        kernels = [*timed_kernels(target, arguments.types or MATRIX_TYPES), *attention_kernels(target)]
+        lengths = {*REPORTED_LENGTHS, *(length for _, length in arguments.shapes)}
+        kernels = [*timed_kernels(target, arguments.types or MATRIX_TYPES, lengths), *attention_kernels(target)]
     else:
         options = from_flags(StageOptions, arguments), from_flags(DraftOptions, arguments)
         kernels = model_kernels(open_model(arguments.model), target, *options)

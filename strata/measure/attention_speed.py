@@ -32,7 +32,6 @@ from strata.worker.states import SlotStates
 # The hidden row is narrow, since no matrix is timed.
 _GEOMETRY = Geometry("qwen4exp", 1, 32, 24, 2, 256, 64, 1e7, 1e-6, 0, 262144)
 _INDEXER = IndexerSizes(num_heads=4, head_size=128, block_size=4, budget=512)
-_OWN_MODULES = "placing", "indexer", "attention", "history"
 _CHUNK = 512
 CONTEXTS = 1024, 16384, 65536
 
@@ -83,8 +82,16 @@ class _Layers:
         index_gains = np.ones((2, sizes.head_size), np.float32)
         indexers = [None if case.window else Indexer(sizes, index_gains, self.pages) for _ in range(count)]
         blocks = [Attention(g, self.pages, rotation, front, output, gains, True, indexer) for indexer in indexers]
-        self.timed = _own(block.launches(self.work, case.num_slots * case.num_rows) for block in blocks)
-        self.filling = _own(block.remember(self.work, _CHUNK) for block in blocks)
+
+        def own(plans: Iterable[Iterable[Launch]], width: int) -> list[Launch]:
+            work = self.work
+            products = chain(front.launches(work, width), work.multiply(output, width, front.result(work, width)))
+            left_out = kernels_of(products)
+            return [launch for launch in chain(*plans) if launch.kernel not in left_out]
+
+        width = case.num_slots * case.num_rows
+        self.timed = own((block.launches(self.work, width) for block in blocks), width)
+        self.filling = own((block.remember(self.work, _CHUNK) for block in blocks), _CHUNK)
         self.products, self.products_shape = self.work.products(qkv, _CHUNK), (_CHUNK, qkv.num_outputs)
         self.states = SlotStates([Layer(block) for block in blocks], self.pages, self.work)
 
@@ -130,10 +137,6 @@ def time_attention(
 
 def _unread(num_rows: int, row_length: int) -> PaddedRows:
     return PaddedRows.whole(random_tensor("unread", "Q8_0", (num_rows, row_length), 0, 1.0))
-
-
-def _own(plans: Iterable[Iterable[Launch]]) -> list[Launch]:
-    return [launch for launch in chain(*plans) if launch.kernel.name.partition(".")[0] in _OWN_MODULES]
 
 
 def _times_us(device: Device, launches: Sequence[Launch], repeats: int, num_layers: int) -> list[float]:

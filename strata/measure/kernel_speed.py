@@ -1,9 +1,9 @@
 """Single matrix kernels against the device's bandwidth, with weights rotated so that no cache holds them."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, product
 from statistics import median
 
 import numpy as np
@@ -23,6 +23,7 @@ from strata.model.tensor_types import TENSOR_TYPES, decode_rows
 from strata.model.tiling import plan_widths
 from strata.model.workspace import Workspace
 
+REPORTED_LENGTHS = 2560, 6144
 _ROTATED_BYTES = 512 << 20
 _MAX_COPIES = 256
 # Long enough for the host's share of a replay not to count.
@@ -59,15 +60,17 @@ def check_case(weight_type: str, shape: tuple[int, int]) -> None:
         raise StrataError(f"{weight_type} cannot have rows of {shape[1]}. Give a multiple of {block} in --shapes.")
 
 
-def timed_kernels(target: Target, weight_types: Sequence[str]) -> list[Kernel]:
-    """Every kernel that this module can ask for, with those types."""
+def timed_kernels(
+    target: Target, weight_types: Sequence[str], lengths: Collection[int] = REPORTED_LENGTHS
+) -> list[Kernel]:
+    """Every kernel that this module can ask for, with those types. On NVIDIA a window's depend on the rows' length."""
     launches = []
     for weight_type in weight_types:
-        check_case(weight_type, (LANES, 256))
         # A matrix of few rows may have a tiling of its own.
-        for num_rows in (LANES, 1 << 16):
-            block = _block(target, random_tensor("weights", weight_type, (num_rows, 256), 0, 1.0))
-            launches += [block.launches(Workspace(target, 256, width), width) for width in plan_widths(512)]
+        for shape in product((LANES, 1 << 16), lengths):
+            check_case(weight_type, shape)
+            block = _block(target, random_tensor("weights", weight_type, shape, 0, 1.0))
+            launches += [block.launches(Workspace(target, shape[1], width), width) for width in plan_widths(512)]
     return [_READ, *kernels_of(chain(*launches))]
 
 
@@ -107,7 +110,7 @@ def time_matrix(
     for width, pairs in plans.items():
         work.upload(device, x[:width])
         device.prepare([pairs[0][0]])()
-        rounds = seconds(device, device.prepare([product for _, product in pairs]), repeats)
+        rounds = seconds(device, device.prepare([multiply for _, multiply in pairs]), repeats)
         time_s, speeds = median(rounds) / len(pairs), [tensor.num_bytes * len(pairs) / taken / 1e9 for taken in rounds]
         found = device.read(products, np.empty((width, blocks[0].projection.num_outputs), np.float32))
         error = np.linalg.norm(found[:, first_checked : shape[0]] - expected[:width]) / np.linalg.norm(expected[:width])

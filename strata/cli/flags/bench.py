@@ -5,12 +5,7 @@ from pathlib import Path
 
 from strata.cli.flags.bench_decoding import add_bench_decoding
 from strata.cli.flags.engine import add_engine
-from strata.cli.flags.values import MAX_CONTEXT, MODEL_HELP, list_of, whole
-
-
-def _shape(text: str) -> tuple[int, int]:
-    rows, _, length = text.partition("x")
-    return whole(1, 2**21)(rows), whole(1, 2**18)(length)
+from strata.cli.flags.values import MAX_CONTEXT, MODEL_HELP, list_of, shape, whole
 
 
 def add_bench(parser: argparse.ArgumentParser) -> None:
@@ -33,7 +28,7 @@ def add_bench(parser: argparse.ArgumentParser) -> None:
     add("--attention", action="store_true", help="time attention's kernels at Flash-Next's sizes")
     add("--kernels", action="store_true", help="instead of a model, time matrix kernels against the bandwidth")
     add("--types", type=list_of(str.upper), metavar="TYPE,...", help="(all)")
-    add("--shapes", type=list_of(_shape), default=((248320, 2560),), metavar="ROWSxLENGTH,...", help="(248320x2560)")
+    add("--shapes", type=list_of(shape), default=((248320, 2560),), metavar="ROWSxLENGTH,...", help="(248320x2560)")
     add(
         "--columns",
         type=list_of(whole(1, 4096)),

@@ -23,3 +23,8 @@ def whole(least: int, greatest: int = 2**31 - 1) -> Callable[[str], int]:
 
 def list_of(parse: Callable[[str], Any]) -> Callable[[str], tuple[Any, ...]]:
     return lambda text: tuple(parse(item.strip()) for item in text.split(","))
+
+
+def shape(text: str) -> tuple[int, int]:
+    rows, _, length = text.partition("x")
+    return whole(1, 2**21)(rows), whole(1, 2**18)(length)

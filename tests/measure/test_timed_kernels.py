@@ -1,0 +1,23 @@
+"""The kernels that the benchmarks time, which `strata compile --kernels` must know beforehand."""
+
+import pytest
+
+from strata.device.target import TARGETS
+from strata.measure.attention_speed import CASES, attention_kernels
+from strata.measure.kernel_speed import timed_kernels
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+@pytest.mark.parametrize("target", TARGETS)
+def test_attention_is_timed_whole_and_without_its_matrices(target, case):
+    steps = sorted(kernel.name.partition(".")[2] for kernel in attention_kernels(TARGETS[target], [case]))
+    selection = [] if case.window else ["remember", "score", "select"]
+    assert steps == ["attend", "merge", "place", *selection]
+
+
+def test_a_window_on_nvidia_has_kernels_for_each_row_length():
+    def kernels(target, *lengths):
+        return set(timed_kernels(TARGETS[target], ["Q4_K"], lengths))
+
+    assert kernels("nvidia", 2560) < kernels("nvidia", 2560, 4096)
+    assert kernels("intel-gpu", 2560) == kernels("intel-gpu", 2560, 4096)

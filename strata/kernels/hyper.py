@@ -2,7 +2,7 @@
 
 A read is three launches: `exchange`, the product with `down`, and `mix`. The streams enter that product with their
 gains but without their norms' scales, and each is summed apart. `mix` applies the scales, so no launch has to wait for
-a sum over a whole stream.
+a sum over a whole stream. A chunk on a GPU mixes in `hyper_chunks`.
 """
 
 from typing import Any

@@ -104,8 +104,8 @@ def team_barrier(b: ir.IRBuilder) -> None:
 
 @primitive
 def await_earlier(b: ir.IRBuilder) -> None:
-    """Lets a kernel start before the one ahead has ended. It may touch only weights until it calls this, which it must.
+    """Lets a kernel start before the one ahead has ended. Until then it reads only weights and what is `settled`.
 
-    A kernel with no such call begins with one.
+    Every group that writes must call it first. A kernel with no such call begins with one.
     """
     FORM.await_earlier(b)

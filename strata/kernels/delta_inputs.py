@@ -33,7 +33,7 @@ from strata.kernels.lanes import (
     team,
     where,
 )
-from strata.kernels.sizes import LANES, MAX_UNCERTAIN_ROWS
+from strata.kernels.sizes import LANES, ring_length
 
 QUERY, KEY, VALUE, GATES, NUM_KINDS = range(5)
 
@@ -45,7 +45,7 @@ Head = tuple[Int, Int, Int, Int, Int]
 
 def ring_shape(head_size: int, num_taps: int) -> tuple[int, int]:
     """The positions that a head's ring holds, and the floats of each one's inputs."""
-    return num_taps - 1 + MAX_UNCERTAIN_ROWS, GATES * head_size + LANES
+    return ring_length(num_taps - 1), GATES * head_size + LANES
 
 
 def input_handlers(head_size: int, num_taps: int) -> tuple[Any, Any, Any, Any]:

@@ -36,6 +36,7 @@ from strata.kernels.lanes import (
     sum_across,
     sweep,
     team,
+    unhoisted,
     uniform,
     where,
 )
@@ -216,8 +217,7 @@ def advance(head_size: int, num_taps: int, gate: str, max_teams: int) -> Any:
                     own_recalled = recalled + r % 2 * parts_size
                     absorb(cells, x + r * input_size, column, first_part, own_recalled, outputs + r * parts_size)
                     if start + r + 1 == certain:
-                        # The shift gives 0, but keeps a compiler from holding every key's address through the loop.
-                        place = stored + (tile * my_keys * LANES + (r >> 16))
+                        place = stored + unhoisted(tile * my_keys * LANES, r)
                         for key in each_tile(my_keys):
                             store(place, key * LANES, cells[key])
             group_barrier()

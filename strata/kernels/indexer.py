@@ -49,12 +49,12 @@ from strata.kernels.lanes import (
 from strata.kernels.sizes import (
     LANES,
     MAX_TEAMS,
-    MAX_UNCERTAIN_ROWS,
     PAGE,
     ROW_COUNT,
     ROW_POSITION,
     ROW_SLOT,
     ROW_WORDS,
+    ring_length,
 )
 
 # A digit is a byte. Its histogram is followed by a waste bin for each lane.
@@ -75,7 +75,7 @@ def score(key_type: str, num_heads: int, head_size: int, block_size: int, at_onc
     `at_once` values of its keys together.
     """
     as_cells, page_blocks = FLOAT_VIEWS[key_type], padded(-(-PAGE // block_size))
-    room, ring_rows = num_heads * head_size, block_size - 1 + MAX_UNCERTAIN_ROWS
+    room, ring_rows = num_heads * head_size, ring_length(block_size - 1)
 
     @kernel
     def score(

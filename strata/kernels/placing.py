@@ -33,7 +33,7 @@ from strata.kernels.lanes import (
     unit,
     where,
 )
-from strata.kernels.sizes import LANES, MAX_UNCERTAIN_ROWS, PAGE, ROW_COUNT, ROW_POSITION, ROW_SLOT, ROW_WORDS
+from strata.kernels.sizes import LANES, PAGE, ROW_COUNT, ROW_POSITION, ROW_SLOT, ROW_WORDS, ring_length
 
 # RoPE's turns and fractions, and the norms' epsilon.
 _Turning = tuple[Words, Reals, Float]
@@ -66,7 +66,7 @@ def _index_placer(key_type: str, true_size: int, rope_size: int, block_size: int
     """
     size, turn, as_cells = padded(true_size), _turner(true_size, rope_size, True), FLOAT_VIEWS[key_type]
     vectors, page_blocks = size // LANES, padded(-(-PAGE // block_size))
-    ring_rows, share, loop = block_size - 1 + MAX_UNCERTAIN_ROWS, 1 / block_size, range if block_size <= 8 else span
+    ring_rows, share, loop = ring_length(block_size - 1), 1 / block_size, range if block_size <= 8 else span
 
     @device_func
     def raw_key(rows: Words, raw_keys: Reals, stride: Int, rings: Reals, row: Int, back: Int) -> Reals:

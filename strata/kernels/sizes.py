@@ -54,3 +54,8 @@ STEP_FUNCTION, STEP_GROUPS, STEP_ARGUMENTS, STEP_TAKEN, STEP_DONE, STEP_WORDS = 
 # The crew that runs those steps, in words: the addresses of C functions that yield the core and that give the thread's
 # id, then how many work-items have started, then each one's thread id.
 CREW_YIELD, CREW_THREAD_ID, CREW_SIZE, CREW_ROLL = 0, 2, 4, 5
+
+
+def ring_length(reach: int) -> int:
+    """The rows of a ring in which a row looks up to `reach` positions back, whichever later rows are dropped."""
+    return reach + MAX_UNCERTAIN_ROWS

@@ -1,14 +1,14 @@
 """Each slot's ring of its latest rows, for a block that reaches `reach` positions back."""
 
 from strata.device.plan import Argument, Buffer, Kernel, Launch, Place
-from strata.kernels.sizes import MAX_UNCERTAIN_ROWS
+from strata.kernels.sizes import ring_length
 from strata.model.layer import Piece
 from strata.model.workspace import Workspace
 
 
 class History:
     def __init__(self, num_slots: int, reach: int, row_length: int) -> None:
-        self._reach, self._row_length, self._num_rows = reach, row_length, reach + MAX_UNCERTAIN_ROWS
+        self._reach, self._row_length, self._num_rows = reach, row_length, ring_length(reach)
         self.rings = Buffer(4 * num_slots * self._num_rows * row_length)
 
     def past(self, work: Workspace, values: Buffer | Place, stride: int) -> tuple[Argument, ...]:

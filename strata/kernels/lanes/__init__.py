@@ -41,6 +41,7 @@ from strata.kernels.lanes.control import (
     span,
     team,
     team_barrier,
+    unhoisted,
     unit,
 )
 from strata.kernels.lanes.memory import (

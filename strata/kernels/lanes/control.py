@@ -54,6 +54,15 @@ def _advance(context: Any, b: ir.IRBuilder, called: Any, values: list[ir.Value],
 
 
 @primitive
+def unhoisted(b: ir.IRBuilder, offset: Operand, turn: Operand) -> Operand:
+    """`offset`, seeming to change with a loop's `turn`, which must be under 65,536.
+
+    Intel's compiler would work out every address made from it ahead of the loop, and spill them.
+    """
+    return Operand(INT, b.add(narrowed(b, offset).value, b.ashr(narrowed(b, turn).value, I32(16))))
+
+
+@primitive
 def lane(b: ir.IRBuilder) -> Operand:
     """0 to 15."""
     return Operand(INTS, FORM.lane(b))

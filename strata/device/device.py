@@ -24,6 +24,8 @@ class Device(ABC):
     name: str
     target: Target
     max_buffer_bytes: int
+    # A GPU's driver can take half a minute over plans that it has not seen, which must not happen in mid-answer.
+    prepares_ahead = True
 
     @abstractmethod
     def free_bytes(self) -> int:

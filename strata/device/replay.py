@@ -9,7 +9,7 @@ from strata.device.plan import Launch, buffers_of, kernels_of
 
 
 class Plans:
-    """Each plan takes up to its width in rows. The narrowest and widest are ready at once, the rest on first use."""
+    """Each plan takes up to its width in rows. On a CPU, all but the narrowest and widest wait for their first use."""
 
     def __init__(self, device: Device, launches: Mapping[int, Sequence[Launch]], reserve_mib: int) -> None:
         self._device, self._launches = device, launches
@@ -20,7 +20,7 @@ class Plans:
         device.check_room(buffers, reserve_mib)
         compile_kernels(device.target, kernels_of(everything))
         device.load(buffers)
-        for width in (min(launches), self.max_rows):
+        for width in launches if device.prepares_ahead else (min(launches), self.max_rows):
             self._plan(width)
 
     def replay(self, num_rows: int) -> None:

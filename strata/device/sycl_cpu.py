@@ -36,6 +36,8 @@ class CpuDevice(SyclDevice):
     What a GPU would leave in host memory goes to a scratch file here, which the system pages in as memory allows.
     """
 
+    prepares_ahead = False
+
     def __init__(self, name: str, device: Any, target: Target) -> None:
         super().__init__(name, device, target)
         self.max_buffer_bytes = device.max_mem_alloc_size

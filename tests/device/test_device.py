@@ -7,6 +7,7 @@ from strata import host
 from strata.device import sycl
 from strata.device.choice import open_device, target_of
 from strata.device.plan import Buffer, Kernel, Launch
+from strata.device.replay import Plans
 from strata.errors import StrataError
 from tests.forms import FORMS, loaded, opened
 
@@ -51,6 +52,16 @@ def test_a_gpus_way_of_copying_and_launching_works_through_the_queue():
         device.copy(copy, out)
         assert device.read(copy, np.empty((2, 16), np.int32)).sum(axis=1).tolist() == [32640 + first, 98176]
     assert device.read(copy, np.empty((0, 16), np.int32)).size == 0
+    device.close()
+
+
+def test_a_gpu_prepares_no_plan_after_loading(monkeypatch):
+    device = sycl.SyclDevice("stand-in", sycl.find_devices("opencl", "cpu")[0], target_of("cpu:intel-gpu"))
+    source, out = Buffer.holding(np.ones(1024, np.int32)), Buffer(128)
+    plans = Plans(device, {n: [Launch(Kernel.of("bandwidth.read"), 1, 2, (source, out, 256))] for n in (1, 2, 4)}, 0)
+    monkeypatch.setattr(device, "prepare", lambda launches: pytest.fail("a plan was prepared in mid-answer"))
+    plans.replay(2)
+    assert device.read(out, np.empty((2, 16), np.int32)).sum(axis=1).tolist() == [256, 256]
     device.close()
 
 

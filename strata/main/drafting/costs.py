@@ -79,7 +79,7 @@ class Costs:
         self._num_passes += 1
         if self._num_passes % _REVIEW_PASSES == 0:
             self._prices.clear()
-        if num_rows not in self._widths:  # The first pass of a width also prepares its plan.
+        if num_rows not in self._widths:  # The first pass of a width may also prepare its plan.
             self._widths.add(num_rows)
             return
         drafts = num_rows / num_slots - 1

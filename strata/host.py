@@ -43,6 +43,8 @@ def load_sycl_runtime() -> None:
     # Left to itself, the runtime crashes on processors that are newer than it is, such as Zen 5.
     if generation := cpu_generation(cpu_features()):
         os.environ.setdefault("CL_CONFIG_CPU_TARGET_ARCH", generation)
+    # The CPU stands in for GPUs, whose groups have up to twice the shared memory that it gives by default.
+    os.environ.setdefault("CL_CONFIG_CPU_FORCE_LOCAL_MEM_SIZE", "64KB")
     for name in _SYCL_LIBRARIES:
         ctypes.CDLL(str(_LIBRARIES / name), ctypes.RTLD_GLOBAL)
 

@@ -21,7 +21,7 @@ from strata.model.tensor_types import decode_rows
 from strata.model.workspace import Workspace
 
 TOLERANCE = 1e-5
-_MAX_ROWS, _MAX_LENGTH, _MAX_WIDTH = 64, 1024, 64
+_MAX_ROWS, _MAX_WIDTH = 64, 64
 
 
 def check_kernels(model: Model, device: Device, begin: int, end: int, prefill: int) -> None:
@@ -99,12 +99,10 @@ def _widths(prefill: int) -> list[int]:
 
 
 def _samples(model: Model, begin: int, end: int) -> list[Tensor]:
-    """A corner of one matrix of each type."""
+    """The first rows of one matrix of each type. They are whole, since a kernel may be made for their length."""
     matrices = dense_matrices(chain(*(model.layer_tensors(index) for index in range(begin, end))))
-    return [_corner(tensor) for tensor in {tensor.type: tensor for tensor in matrices}.values()]
+    return [_first_rows(tensor) for tensor in {tensor.type: tensor for tensor in matrices}.values()]
 
 
-def _corner(tensor: Tensor) -> Tensor:
-    corner = replace(tensor, shape=(min(tensor.shape[0], _MAX_ROWS), min(tensor.shape[1], _MAX_LENGTH)))
-    stored = np.ascontiguousarray(tensor.read_rows(0, corner.num_rows)[:, : corner.row_bytes])
-    return replace(corner, read_rows=lambda start, stop: stored[start:stop])
+def _first_rows(tensor: Tensor) -> Tensor:
+    return replace(tensor, shape=(min(tensor.shape[0], _MAX_ROWS), tensor.shape[1]))

@@ -18,6 +18,16 @@ from tests.forms import FORMS, STAGED, STAGED_FORMS, float_tensor, loaded, opene
 from tests.gguf_bytes import fixture_path
 
 NUM_ROWS, NUM_COLUMNS, CHUNK = 75, 37, 64
+# Floats, short and long blocks, blocks of odd sizes, a table and a grid. The decoders themselves are every form's.
+TYPICAL_TYPES = "F32", "BF16", "Q8_0", "Q5_0", "Q4_K", "Q6_K", "IQ4_XS", "IQ3_XXS"
+
+
+def types(form):
+    return TYPICAL_TYPES if form in ("cpu:portable", STAGED) and form != FORMS[0] else MATRIX_TYPES
+
+
+def cases(forms):
+    return [(form, weight_type) for form in dict.fromkeys(forms) for weight_type in types(form)]
 
 
 def row_length(weight_type):
@@ -27,7 +37,7 @@ def row_length(weight_type):
 
 def widths(form, weight_type):
     """The tilings are the same for every type, so the forms that are slow to build try them all with two types."""
-    if weight_type in ("Q4_K", "F16"):
+    if weight_type in ("Q4_K", "F32"):
         return (1, 2, 3, 8, CHUNK)
     return (1,) if form in ("cpu:portable", "cpu:intel-gpu", STAGED) and form != FORMS[0] else (1, 2, CHUNK)
 
@@ -79,7 +89,7 @@ def expected(tensor, x):
 def compile_all(form):
     """One batch keeps every core busy, and starts few compilers."""
     with opened(form) as device:
-        plans = (block_and_plans(device.target, [weights(name)], widths(form, name))[2] for name in MATRIX_TYPES)
+        plans = (block_and_plans(device.target, [weights(name)], widths(form, name))[2] for name in types(form))
         compile_kernels(device.target, kernels_of(chain(*chain(*map(dict.values, plans)))))
 
 
@@ -89,16 +99,14 @@ def products(form, weight_type):
     return multiply(form, [weights(weight_type)], inputs(row_length(weight_type)), widths(form, weight_type))
 
 
-@pytest.mark.parametrize("weight_type", MATRIX_TYPES)
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(("form", "weight_type"), cases(FORMS))
 def test_product_matches_float64_and_pads_with_zeros(form, weight_type):
     found = products(form, weight_type)[1]
     assert relative_error(found[:, :NUM_ROWS], expected(weights(weight_type), inputs(row_length(weight_type)))) < 1e-5
     assert (found[:, NUM_ROWS:] == 0).all()
 
 
-@pytest.mark.parametrize("weight_type", MATRIX_TYPES)
-@pytest.mark.parametrize("form", dict.fromkeys(FORMS + STAGED_FORMS))
+@pytest.mark.parametrize(("form", "weight_type"), cases(FORMS + STAGED_FORMS))
 def test_bits_depend_on_neither_the_width_nor_the_form(form, weight_type):
     for width, found in products(form, weight_type).items():
         assert same_bits(found, products(FORMS[0], weight_type)[1]), width
@@ -130,7 +138,7 @@ def test_the_largest_codes_do_not_overflow_short_sums(form, weight_type):
 @pytest.mark.parametrize("form", FORMS)
 def test_tensors_of_several_types_lie_side_by_side_with_their_biases(form):
     rng = np.random.default_rng(5)
-    tensors = [random_tensor(str(n), name, (1 + 20 * n, 64), 3, 0.1) for n, name in enumerate(["Q8_0", "Q8_0", "F16"])]
+    tensors = [random_tensor(str(n), name, (1 + 20 * n, 64), 3, 0.1) for n, name in enumerate(["Q8_0", "Q8_0", "Q5_0"])]
     tensors.append(float_tensor(rng.standard_normal((32, 64))))
     biases = [rng.standard_normal(tensor.num_rows, np.float32) for tensor in tensors[:2]] + [None, np.ones(32, "f4")]
     x = inputs(64)[2:]

@@ -7,7 +7,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 from numba import types
-from numba.core import ssa
+from numba.core import compiler_machinery, ssa, utils
 from numba.core.base import OverloadSelector
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
@@ -28,8 +28,9 @@ for _option in ("threshold=1000000", "runtime=false", "allow-partial=false", "al
 config.DPEX_OPT = 0
 # This registers the lowering of `range`.
 cpu_target.target_context.refresh()
-# numba formats whole functions for log lines that nobody reads.
-ssa.pformat = type
+# numba formats whole functions, flags and tracebacks for log lines and warnings that nobody reads.
+ssa.pformat = compiler_machinery.pformat = type
+utils._warn_old_style = lambda: None
 # For each new constant, it would search an operator's hundreds of lowerings anew, and compile a device function again.
 _find, _call_template = OverloadSelector.find, SPIRVKernelDispatcher.get_call_template
 OverloadSelector.find = lambda selector, kinds: _find(

@@ -3,4 +3,6 @@
 set -eu
 cd "$(dirname "$(readlink -f "$0")")"
 scripts/setup.sh dev
+# The tests start hundreds of processes, and each would compile the source again.
+unset PYTHONDONTWRITEBYTECODE
 exec .venv/bin/pytest --numprocesses auto --maxprocesses 4 --dist loadfile "$@"

@@ -1,4 +1,31 @@
 import signal
+from contextlib import contextmanager
+
+import pytest
+
+from strata.device import cache
+from strata.folders import cache_folder
 
 # A shell starts background jobs with Ctrl-C ignored, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def warm_compilers():
+    """Many tests need a few kernels, which take less time than a compiler's start. So one is kept for each target."""
+    start, usual_folder, kept = cache.start_compiler, cache_folder("kernels"), {}
+
+    @contextmanager
+    def borrowed(target):
+        key = target.name, cache_folder("kernels")
+        compiler = kept.pop(key, None) or start(target)
+        yield compiler
+        if key[1] != usual_folder or kept.setdefault(key, compiler) is not compiler:
+            compiler.communicate()
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cache, "start_compiler", borrowed)
+        patch.setattr(cache, "_KERNELS_PER_COMPILER", 8)
+        yield
+    for compiler in kept.values():
+        compiler.communicate()

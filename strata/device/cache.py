@@ -98,14 +98,18 @@ def _compile_in_parallel(target: Target, kernels: list[Kernel]) -> None:
             queue.clear()
 
 
-def _feed_compiler(target: Target, queue: deque[Kernel], bar: tqdm) -> None:
-    """Start one compiler and hand it kernels until none is left."""
+def start_compiler(target: Target) -> subprocess.Popen[str]:
+    """It builds into the cache until its standard input closes."""
     command = [sys.executable, "-P", "-W", "ignore", "-m", "strata.device.compiler"]
     # numba-dpex's dependencies resist the preloading that serves the SYCL runtime.
     environment = host.environment_with_libraries()
     environment |= {"STRATA_COMPILER_TARGET": target.name, "PYTHONPATH": os.pathsep.join(sys.path)}
-    pipe = subprocess.PIPE
-    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=environment) as child, suppress(IndexError):
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment)
+
+
+def _feed_compiler(target: Target, queue: deque[Kernel], bar: tqdm) -> None:
+    """Start one compiler and hand it kernels until none is left."""
+    with start_compiler(target) as child, suppress(IndexError):
         assert child.stdin and child.stdout
         while True:
             kernel = queue.popleft()

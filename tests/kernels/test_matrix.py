@@ -23,6 +23,9 @@ TYPICAL_TYPES = "F32", "BF16", "Q8_0", "Q5_0", "Q4_K", "Q6_K", "IQ4_XS", "IQ3_XX
 
 
 def types(form):
+    if form == "cpu:intel-gpu":
+        # The CPU's runtime takes most of a minute to build this one kernel. BF16's differs only in its conversion.
+        return [name for name in MATRIX_TYPES if name != "F16"]
     return TYPICAL_TYPES if form in ("cpu:portable", STAGED) and form != FORMS[0] else MATRIX_TYPES
 
 

@@ -40,7 +40,8 @@ def model_kernels(model: Model, target: Target, stage: StageOptions, drafting: D
     kernels = (
         *kernels_of(chain(*StageLayout(model, target, stage, 0, num_layers).launches.values())),
         *head_kernels(model, target, stage, drafting),
-        *checked_kernels(model, target, 0, num_layers, stage.prefill),
+        # A stage checks the last matrix of each type that it has, which may be in any layer.
+        *chain(*(checked_kernels(model, target, layer, layer + 1, stage.prefill) for layer in range(num_layers))),
         *speed.timed_kernels(model, target),
     )
     return list(dict.fromkeys(kernels))

@@ -1,15 +1,17 @@
 """The check that a worker runs before it serves, and its measure of speed."""
 
 from contextlib import closing
-from itertools import chain
+from itertools import chain, combinations
 
 import numpy as np
 import pytest
 
+from strata.cli.compiling import model_kernels
 from strata.device.choice import open_device
 from strata.device.plan import kernels_of
 from strata.device.target import TARGETS
 from strata.errors import StrataError
+from strata.main.drafting import DraftOptions
 from strata.measure.synth import synthetic_model
 from strata.model.architectures import Model
 from strata.worker.check import check_kernels, checked_kernels
@@ -41,6 +43,13 @@ def test_the_check_needs_no_kernel_that_the_stage_does_not(target):
     model = Model(synthetic_model("llama-135m,layers=1"))
     needed = kernels_of(chain(*StageLayout(model, TARGETS[target], StageOptions(), 0, 1).launches.values()))
     assert set() < set(checked_kernels(model, TARGETS[target], 0, 1, StageOptions().prefill)) <= set(needed)
+
+
+def test_compiling_ahead_covers_the_check_of_any_layer_range():
+    model, target, options = Model(synthetic_model("flash-next,layers=12")), TARGETS["nvidia"], StageOptions()
+    compiled = set(model_kernels(model, target, options, DraftOptions()))
+    for begin, end in combinations(range(13), 2):
+        assert set(checked_kernels(model, target, begin, end, options.prefill)) <= compiled, (begin, end)
 
 
 def test_speed_is_measured_in_every_field():

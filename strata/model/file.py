@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -44,6 +44,10 @@ class Tensor:
     @property
     def num_bytes(self) -> int:
         return self.num_rows * self.row_bytes
+
+    def first_rows(self, count: int) -> "Tensor":
+        """A matrix of at most `count` of its rows."""
+        return replace(self, shape=(min(self.num_rows, count), self.shape[-1]))
 
 
 @dataclass(frozen=True)

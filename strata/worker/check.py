@@ -1,7 +1,6 @@
 """Matrix kernels against float64. A worker runs this on its own device and weights before it serves."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from itertools import chain
 
 import numpy as np
@@ -101,8 +100,4 @@ def _widths(prefill: int) -> list[int]:
 def _samples(model: Model, begin: int, end: int) -> list[Tensor]:
     """The first rows of one matrix of each type. They are whole, since a kernel may be made for their length."""
     matrices = dense_matrices(chain(*(model.layer_tensors(index) for index in range(begin, end))))
-    return [_first_rows(tensor) for tensor in {tensor.type: tensor for tensor in matrices}.values()]
-
-
-def _first_rows(tensor: Tensor) -> Tensor:
-    return replace(tensor, shape=(min(tensor.shape[0], _MAX_ROWS), tensor.shape[1]))
+    return [tensor.first_rows(_MAX_ROWS) for tensor in {tensor.type: tensor for tensor in matrices}.values()]

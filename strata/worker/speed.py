@@ -15,7 +15,6 @@ from strata.device.device import Device
 from strata.device.plan import Kernel, buffers_of, kernels_of
 from strata.device.target import Target
 from strata.model.architectures import Model
-from strata.model.file import Tensor
 from strata.model.workspace import Workspace
 from strata.worker.check import dense_matrices, normed_product
 
@@ -75,7 +74,7 @@ class _Probe:
             width: [launch for block in copies for launch in block.launches(self._work, width)]
             for width, copies in self._copies.items()
         }
-        self._sliver = list(normed_product(target, _first_row(self._tensor)).launches(self._work, 1))
+        self._sliver = list(normed_product(target, self._tensor.first_rows(1)).launches(self._work, 1))
         self.all_launches = list(chain(self._sliver, *self._plans.values()))
 
     def measure(self, device: Device) -> Speed:
@@ -94,10 +93,6 @@ class _Probe:
         num_weights = self._tensor.num_rows * self._tensor.shape[1]
         window, chunk = (num_weights * width / each_s[width] for width in (WINDOW_ROWS, CHUNK_ROWS))
         return Speed(self._tensor.num_bytes / each_s[1], window, chunk, launch_s)
-
-
-def _first_row(tensor: Tensor) -> Tensor:
-    return replace(tensor, shape=(1, tensor.shape[1]))
 
 
 def _seconds(device: Device, replay: Callable[[], None]) -> float:

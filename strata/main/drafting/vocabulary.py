@@ -35,7 +35,7 @@ class DraftVocabulary:
     ) -> None:
         self._output, self._work, size = output, work, output.num_rows
         self._num_common = size if size <= NUM_COMMON + NUM_RECENT else NUM_COMMON
-        common = build.projection(replace(output, shape=(self._num_common, output.shape[1])))
+        common = build.projection(output.first_rows(self._num_common))
         if shared:
             leading = copy.copy(shared.matrices[0])
             leading.num_rows, common.matrices = common.num_outputs, [leading]

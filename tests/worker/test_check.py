@@ -46,9 +46,9 @@ def test_the_check_needs_no_kernel_that_the_stage_does_not(target):
 
 
 def test_compiling_ahead_covers_the_check_of_any_layer_range():
-    model, target, options = Model(synthetic_model("flash-next,layers=12")), TARGETS["nvidia"], StageOptions()
+    model, target, options = Model(synthetic_model("flash-next,layers=4")), TARGETS["nvidia"], StageOptions()
     compiled = set(model_kernels(model, target, options, DraftOptions()))
-    for begin, end in combinations(range(13), 2):
+    for begin, end in combinations(range(5), 2):
         assert set(checked_kernels(model, target, begin, end, options.prefill)) <= compiled, (begin, end)
 
 

@@ -39,17 +39,16 @@ def to_code(target: Target, kernel: Kernel, parts: Sequence[str]) -> bytes:
         text = _annotated(text, "intel_reqd_sub_group_size", f"i32 {LANES}")
         return _translated(text, "+SPV_INTEL_subgroups,+SPV_KHR_integer_dot_product")
     module = llvm.parse_assembly(edited(text, "spir_kernel", "ptx_kernel"))
-    # Level 3 adds value numbering. In matmuls, which are most of all code, that takes long and finds nothing.
-    level = 2 if all(part.name.startswith("matmul.") for part in kernel.parts) else 3
-    return _nvidia_machine(target, level).emit_assembly(module).encode()
+    return _nvidia_machine(target).emit_assembly(module).encode()
 
 
 @cache
-def _nvidia_machine(target: Target, level: int = 3) -> Any:
+def _nvidia_machine(target: Target) -> Any:
     """The oldest card of the target. The driver compiles its PTX for whatever card it finds."""
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    return llvm.Target.from_triple(_NVPTX).create_target_machine(*target.ptx_for, opt=level)
+    # Level 3 adds value numbering, which takes long, and which the driver does anyway.
+    return llvm.Target.from_triple(_NVPTX).create_target_machine(*target.ptx_for, opt=2)
 
 
 def _annotated(text: str, name: str, operands: str) -> str:

@@ -15,7 +15,7 @@ from strata.errors import StrataError, printable
 from strata.link import rows
 from strata.link import stage_pb2 as pb
 from strata.link.batch import Batch, DiskOrder, ExpertTraffic, Grid, Span, StageInfo, check_grids, check_spans
-from strata.link.offer import Offer
+from strata.link.offer import Disk, Offer
 from strata.link.options import ROW_TYPES
 from strata.link.rows import Buffers, Message
 
@@ -69,7 +69,7 @@ def decode_hello(message: _Envelope) -> Hello:
 def encode_introduction(layers: tuple[int, int] | None) -> bytes:
     begin, end = layers or (0, 0)
     introduction = pb.Introduction(protocol_version=PROTOCOL_VERSION, is_open=not layers, begin=begin, end=end)
-    introduction.release = __version__
+    introduction.arithmetic, introduction.release = ARITHMETIC, __version__
     return pb.Reply(introduction=introduction).SerializeToString()
 
 
@@ -77,6 +77,7 @@ def decode_introduction(reply: pb.Reply, num_layers: int) -> tuple[int, int] | N
     expect(reply, "introduction")
     introduction = reply.introduction
     _check_version(reply, introduction.protocol_version, introduction.release)
+    _check_arithmetic(reply, introduction.arithmetic, introduction.release)
     return None if introduction.is_open else (introduction.begin, introduction.end or num_layers)
 
 
@@ -86,9 +87,9 @@ def encode_offer(offer: Offer) -> bytes:
         name: pb.Setting(text=value) if isinstance(value, str) else pb.Setting(number=int(value))
         for name, value in offer.options.items()
     }
-    message = pb.Offer(device=offer.device, machine=offer.machine, free_bytes=offer.free_bytes, begin=begin, end=end)
-    message.MergeFrom(pb.Offer(speed=offer.speed, options=options, target=offer.target, host_bytes=offer.host_bytes))
-    return pb.Reply(offer=message).SerializeToString()
+    values: dict[str, Any] = vars(offer) | {"options": options, "disk": offer.disk and offer.disk._asdict()}
+    del values["layers"]
+    return pb.Reply(offer=pb.Offer(begin=begin, end=end, **values)).SerializeToString()
 
 
 def decode_offer(reply: pb.Reply) -> Offer:
@@ -100,7 +101,8 @@ def decode_offer(reply: pb.Reply) -> Offer:
     }
     layers = (offer.begin, offer.end) if offer.end else None
     device, machine, target = map(printable, (offer.device, offer.machine, offer.target))
-    return Offer(device, machine, offer.free_bytes, layers, {**offer.speed}, options, target, offer.host_bytes)
+    disk = Disk(offer.disk.num_bytes, printable(offer.disk.limit)) if offer.HasField("disk") else None
+    return Offer(device, machine, offer.free_bytes, layers, {**offer.speed}, options, target, offer.host_bytes, disk)
 
 
 def encode_batch(batch: Batch, link: Hello, is_timed: bool = False) -> Iterator[Message]:

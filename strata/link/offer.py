@@ -1,6 +1,14 @@
 """What a worker tells a main process that is choosing the split."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Disk(NamedTuple):
+    """The most bytes of layers that a worker can keep. `limit` tells people what sets that, and the remedy."""
+
+    num_bytes: int
+    limit: str
 
 
 @dataclass(frozen=True)
@@ -12,7 +20,7 @@ class Offer:
     that a stage may use.
 
     `layers` are those that the worker was started for, or None if it takes any. `options` are the fields of
-    `StageConfig` that it would not take from the main process.
+    `StageConfig` that it would not take from the main process. `disk` is None if it has its weights already.
     """
 
     device: str
@@ -23,3 +31,4 @@ class Offer:
     options: dict[str, int | str]
     target: str
     host_bytes: int = 0
+    disk: Disk | None = None

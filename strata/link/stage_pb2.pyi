@@ -108,18 +108,20 @@ class Introduce(_message.Message):
     def __init__(self) -> None: ...
 
 class Introduction(_message.Message):
-    __slots__ = ("protocol_version", "is_open", "begin", "end", "release")
+    __slots__ = ("protocol_version", "is_open", "begin", "end", "arithmetic", "release")
     PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
     IS_OPEN_FIELD_NUMBER: _ClassVar[int]
     BEGIN_FIELD_NUMBER: _ClassVar[int]
     END_FIELD_NUMBER: _ClassVar[int]
+    ARITHMETIC_FIELD_NUMBER: _ClassVar[int]
     RELEASE_FIELD_NUMBER: _ClassVar[int]
     protocol_version: int
     is_open: bool
     begin: int
     end: int
+    arithmetic: int
     release: str
-    def __init__(self, protocol_version: _Optional[int] = ..., is_open: bool = ..., begin: _Optional[int] = ..., end: _Optional[int] = ..., release: _Optional[str] = ...) -> None: ...
+    def __init__(self, protocol_version: _Optional[int] = ..., is_open: bool = ..., begin: _Optional[int] = ..., end: _Optional[int] = ..., arithmetic: _Optional[int] = ..., release: _Optional[str] = ...) -> None: ...
 
 class Survey(_message.Message):
     __slots__ = ("is_timed", "header")
@@ -130,7 +132,7 @@ class Survey(_message.Message):
     def __init__(self, is_timed: bool = ..., header: _Optional[bytes] = ...) -> None: ...
 
 class Offer(_message.Message):
-    __slots__ = ("device", "machine", "free_bytes", "begin", "end", "speed", "options", "target", "host_bytes")
+    __slots__ = ("device", "machine", "free_bytes", "begin", "end", "speed", "options", "target", "host_bytes", "disk")
     class SpeedEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -154,6 +156,7 @@ class Offer(_message.Message):
     OPTIONS_FIELD_NUMBER: _ClassVar[int]
     TARGET_FIELD_NUMBER: _ClassVar[int]
     HOST_BYTES_FIELD_NUMBER: _ClassVar[int]
+    DISK_FIELD_NUMBER: _ClassVar[int]
     device: str
     machine: str
     free_bytes: int
@@ -163,7 +166,16 @@ class Offer(_message.Message):
     options: _containers.MessageMap[str, Setting]
     target: str
     host_bytes: int
-    def __init__(self, device: _Optional[str] = ..., machine: _Optional[str] = ..., free_bytes: _Optional[int] = ..., begin: _Optional[int] = ..., end: _Optional[int] = ..., speed: _Optional[_Mapping[str, float]] = ..., options: _Optional[_Mapping[str, Setting]] = ..., target: _Optional[str] = ..., host_bytes: _Optional[int] = ...) -> None: ...
+    disk: Disk
+    def __init__(self, device: _Optional[str] = ..., machine: _Optional[str] = ..., free_bytes: _Optional[int] = ..., begin: _Optional[int] = ..., end: _Optional[int] = ..., speed: _Optional[_Mapping[str, float]] = ..., options: _Optional[_Mapping[str, Setting]] = ..., target: _Optional[str] = ..., host_bytes: _Optional[int] = ..., disk: _Optional[_Union[Disk, _Mapping]] = ...) -> None: ...
+
+class Disk(_message.Message):
+    __slots__ = ("num_bytes", "limit")
+    NUM_BYTES_FIELD_NUMBER: _ClassVar[int]
+    LIMIT_FIELD_NUMBER: _ClassVar[int]
+    num_bytes: int
+    limit: str
+    def __init__(self, num_bytes: _Optional[int] = ..., limit: _Optional[str] = ...) -> None: ...
 
 class Setting(_message.Message):
     __slots__ = ("number", "text")

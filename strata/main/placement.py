@@ -10,6 +10,7 @@ from typing import Literal
 from strata.device.choice import open_device
 from strata.errors import StrataError
 from strata.link.batch import Stage
+from strata.link.handshake import check_worker
 from strata.link.options import LinkOptions
 from strata.main.check import check_head
 from strata.main.drafting import DraftOptions
@@ -28,7 +29,7 @@ from strata.options import as_flags, group, list_of, option, whole
 from strata.progress import ONCE
 from strata.worker.check import check_kernels
 from strata.worker.disk.folder import Folder
-from strata.worker.options import StageConfig, StageOptions, device_option
+from strata.worker.options import LIMITS, StageConfig, StageOptions, device_option
 from strata.worker.sizing import AGENT_CONTEXT
 from strata.worker.stage import DeviceStage, describe
 
@@ -100,8 +101,16 @@ def plan_placement(model: Model, placement: Placement, drafting: DraftOptions, *
 
 
 def check_fit(model: Model, placement: Placement, drafting: DraftOptions) -> None:
-    """Raise the StrataError that `plan_placement` would for want of memory. Nothing is timed."""
-    plan_cluster(model, Inventory(model, placement).cluster(), placement, drafting)
+    """Raise the StrataError that `Engine` would for want of room, or over a worker's flags. Nothing is timed."""
+    plan = plan_cluster(model, Inventory(model, placement).cluster(), placement, drafting)
+    for stage in plan.stages:
+        # A worker that came with its layers may have fitted these sizes itself, and would then load anew.
+        own = {name: value for name, value in stage.site.own.items() if not (stage.site.is_loaded and name in LIMITS)}
+        configs = plan.config.resized(own), plan.config
+        try:
+            check_worker(*(describe(model, config, stage.begin, stage.end, stage.site.device) for config in configs))
+        except StrataError as error:
+            raise StrataError(f"{stage.site.label}: {error}") from None
 
 
 def plan_cluster(

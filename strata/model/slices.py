@@ -6,6 +6,7 @@ from strata.model.files.fingerprint import layer_settings
 from strata.model.files.preview import without_weights
 from strata.model.files.tensor import SLICE_KEYS, ModelFile
 from strata.model.hub.locate import pending_name
+from strata.model.layer_cache import LayerCache
 from strata.model.model import Model, open_model
 
 
@@ -19,8 +20,8 @@ def open_for_layers(name: str) -> Model:
     return open_model(name, whole=False)
 
 
-def with_layers(model: Model, begin: int, end: int) -> Model:
-    """A model that has the weights of layers [begin, end). For a preview, those that are not here yet are fetched."""
+def with_layers(model: Model, begin: int, end: int, cache: LayerCache) -> Model:
+    """A model that has the weights of layers [begin, end). For a preview, those that `cache` lacks are fetched."""
     if not model.file.is_preview:
         return model
     from strata.model.hub.layers import fetch_layers, open_on_hub
@@ -28,8 +29,8 @@ def with_layers(model: Model, begin: int, end: int) -> Model:
     part, on_hub = slice_of(model, begin, end), open_on_hub(model.file.source)
     if on_hub is None:
         return open_model(model.file.source)
-    wanted = {i: [on_hub.tensors[tensor.name] for tensor in model.layer_tensors(i)] for i in range(begin, end)}
-    tensors, files = fetch_layers(on_hub.source, wanted)
+    wanted = [[on_hub.tensors[tensor.name] for tensor in model.layer_tensors(index)] for index in range(begin, end)]
+    tensors, files = fetch_layers(wanted, cache)
     return Model(replace(part, tensors=tensors, open_files=tuple(files)))
 
 

@@ -131,7 +131,7 @@ class DaemonOptions:
     is_insecure: bool = switch("--insecure", "listen beyond loopback without credentials")
     drain_s: float = option(20.0, "--drain-timeout", "S", real(0), "seconds to go on after SIGTERM")
     layer_cache_gib: float = option(
-        128.0, "--layer-cache-gib", "N", real(0), "with no MODEL, the most disk for layers that were sent"
+        128.0, "--layer-cache-gib", "N", real(0), "the most disk for layers that it is sent or fetches"
     )
 
     @property

@@ -20,6 +20,7 @@ from tests.support.command_line import (
     PATIENCE_S,
     TINY,
     cache_with_kernels,
+    read_log_until,
     refusal,
     run_json,
     started,
@@ -107,6 +108,26 @@ def test_what_would_be_refused_is_not_downloaded(hub):
         assert hub.sent[FILE] <= FIRST_READ_BYTES
 
 
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (("--layer-cache-gib", 1e-5), "of layers. Raise the worker's --layer-cache-gib"),
+        ((NAME, "--layer-cache-gib", 1e-5), "of layers. Raise the worker's --layer-cache-gib"),
+        (("--kv", "int8"), "the worker has --kv int8"),
+        (("--max-context", 64), "the worker has --max-context 64 and the main process --max-context 128"),
+    ],
+    ids=["limit", "limit of one that fetches", "kv", "context"],
+)
+def test_what_a_worker_would_refuse_is_not_downloaded(hub, monkeypatch, flags, cause):
+    hub.repos["owner/repo"] = {FILE: content(synthetic_model("llama-tiny"))}
+    monkeypatch.setenv("STRATA_STAGE_TOKEN", "0123456789abcdef" * 3)
+    with started("worker", *flags, "--host", "127.0.0.1", "--port", 0, "--device", "cpu") as worker:
+        address = read_log_until(worker, "listening on").split()[-1]
+        line = refusal("run", NAME, *ANSWER, "--max-context", 128, "--remote-stage", address)
+    assert f"worker {address}: " in line and cause in line
+    assert hub.sent[FILE] <= 2 * FIRST_READ_BYTES and not Path("hf/hub").exists()
+
+
 def test_a_name_brings_its_draft_layer_unless_that_is_unwanted_and_mtp_takes_a_name(hub):
     files = {FILE: content(synthetic_model("flash-tiny")), SIDECAR: content(sidecar("flash-tiny"))}
     hub.repos = {"owner/repo": files, "owner/other": {"mtp-X-Q8_0.gguf": content(sidecar("flash-tiny,heads=8"))}}
@@ -162,3 +183,4 @@ def test_a_slice_of_a_hub_name_is_that_of_the_file(hub):
         strata("slice", model, "--stage-begin", 1, "--stage-end", 3, "-o", out)
     assert Path("0").read_bytes() == Path("1").read_bytes()
     assert hub.sent[FILE] <= FIRST_READ_BYTES + Path("0").stat().st_size
+    assert not list(Path("cache").rglob("*.layer"))

@@ -18,6 +18,7 @@ from strata.link.connection import Connection
 from strata.link.options import LinkOptions
 from strata.main.stages.remote import connect_stages
 from strata.main.stages.survey import survey_worker
+from strata.model.layer_cache import LayerCache
 from strata.model.model import open_model
 from strata.worker.daemon.resident import Resident
 from strata.worker.daemon.source import ModelSource
@@ -92,8 +93,10 @@ def test_a_worker_with_a_range_takes_larger_sizes_than_it_fitted_but_keeps_those
         connect_stages([back], replace(WANTED, num_slots=3))
 
 
-def test_a_loaded_cpu_worker_offers_no_more_than_it_had_and_loads_anew_for_longer_chunks(monkeypatch):
-    source = ModelSource(lambda: MODEL, "cpu", None, StageOptions(reserve_mib=0), is_alone=True)
+def test_a_loaded_cpu_worker_offers_no_more_than_it_had_and_loads_anew_for_longer_chunks(tmp_path, monkeypatch):
+    source = ModelSource(
+        lambda: MODEL, "cpu", None, StageOptions(reserve_mib=0), LayerCache(tmp_path, 0), is_alone=True
+    )
     resident, free_bytes = Resident(source, Watchdog(LinkOptions())), 1 << 30
     monkeypatch.setattr(ledger, "free_host_bytes", lambda: free_bytes)
     resident.open()
@@ -107,9 +110,9 @@ def test_a_loaded_cpu_worker_offers_no_more_than_it_had_and_loads_anew_for_longe
 
 
 @pytest.mark.parametrize("mmap_experts", [False, True])
-def test_an_open_worker_loads_what_it_offered_until_half_of_its_reserve_has_gone(monkeypatch, mmap_experts):
+def test_an_open_worker_loads_what_it_offered_until_half_of_its_reserve_has_gone(tmp_path, monkeypatch, mmap_experts):
     options, free_bytes = StageOptions(reserve_mib=100, mmap_experts=mmap_experts), 1 << 30
-    source = ModelSource(lambda: MODEL, "cpu", None, options, is_alone=True)
+    source = ModelSource(lambda: MODEL, "cpu", None, options, LayerCache(tmp_path, 0), is_alone=True)
     monkeypatch.setattr(ledger, "free_host_bytes", lambda: free_bytes)
     source.open()
     with closing(source.load(WANTED)) as stage:

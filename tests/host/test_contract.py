@@ -16,7 +16,7 @@ import pytest
 from strata import host
 from strata.atomic_file import remove_abandoned, replacing, write_atomically
 from strata.model.files.open_file import OpenFile
-from strata.worker.layer_cache import LayerCache
+from strata.model.layer_cache import LayerCache
 from tests.support.systems import IS_LINUX
 
 PARENT = """

@@ -88,6 +88,10 @@ def test_releases_that_cannot_work_together_are_named():
     ours = re.escape(__version__)
     with pytest.raises(StrataError, match=f"worker is Strata 7.1 and the main process Strata {ours}"):
         messages.decode_introduction(pb.Reply(introduction=pb.Introduction(protocol_version=9, release="7.1")), 4)
+    reply = messages.parse(pb.Reply, messages.encode_introduction(None))
+    reply.introduction.arithmetic, reply.introduction.release = 99, "7.2"
+    with pytest.raises(StrataError, match=r"arithmetic 99 .* worker is Strata 7\.2"):
+        messages.decode_introduction(reply, 4)
     with pytest.raises(StrataError, match=f"worker is Strata {ours} and the main process an earlier release"):
         messages.decode_hello(pb.Request(hello=pb.Hello(protocol_version=2)))
 

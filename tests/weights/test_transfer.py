@@ -17,6 +17,7 @@ from strata.link import stage_pb2 as pb
 from strata.link.address import Address
 from strata.link.batch import Batch, Span
 from strata.link.connection import Connection
+from strata.link.offer import Disk
 from strata.link.options import LinkOptions
 from strata.main.drafting import DraftOptions
 from strata.main.placement import Placement
@@ -27,10 +28,10 @@ from strata.main.planner.plan import make_plan
 from strata.main.stages.remote import connect_stages
 from strata.main.stages.weights import Weights, header_of
 from strata.model.files.sent_header import decode_header
+from strata.model.layer_cache import LayerCache
 from strata.model.layer_files import layer_bytes, layer_pieces
 from strata.model.model import Model, open_model
 from strata.worker.daemon.pairing import instructions, own_secret, secret_path
-from strata.worker.layer_cache import LayerCache
 from strata.worker.options import StageConfig, StageOptions
 from strata.worker.speed import Speed
 from strata.worker.stage import describe
@@ -207,6 +208,26 @@ def test_a_restart_keeps_the_split_unless_it_no_longer_fits_or_another_is_much_f
     assert planned(1.15)[0][1] == stages[0][1] > max(planned(2)[0][1], planned(1, 300 << 20)[0][1])
 
 
+def test_the_split_suits_a_workers_disk_and_says_so_or_the_disk_is_named(caplog):
+    paper = paper_cluster(parse_cards(["2xb70"]), Placement(), 4)
+
+    def ends(*num_layers, free_bytes=1 << 30):
+        sites = tuple(
+            replace(site, kind="worker", name=f"pc{n}", free_bytes=free_bytes, disk=Disk(int(kept * LAYER_BYTES), "?"))
+            for n, (site, kept) in enumerate(zip(paper.sites, num_layers, strict=True))
+        )
+        plan = make_plan(MODEL, replace(paper, sites=sites), StageOptions.of(StageConfig()), DraftOptions())
+        return [stage.end for stage in plan.stages]
+
+    assert ends(4, 4)[-1] == 4 and not caplog.messages
+    assert [ends(1.9, 4), ends(4, 1), ends(2, 2)] == [[1, 4], [3, 4], [2, 4]]
+    assert caplog.messages[:2] == [f"worker pc{n} can take no more layers, since ?" for n in (0, 1)]
+    with pytest.raises(StrataError, match=r"worker pc1: layers \[2, 4\) take .* MiB, and \?"):
+        ends(2, 1.9)
+    with pytest.raises(StrataError, match="the smallest needs"):
+        ends(2, 1.9, free_bytes=1 << 20)
+
+
 @pytest.mark.quick
 @pytest.mark.parametrize("is_terminal", [False, True])
 def test_a_kept_secret_is_shown_only_on_a_terminal(tmp_path, monkeypatch, is_terminal):
@@ -256,6 +277,10 @@ def test_the_least_recently_used_layers_make_room_unless_that_is_not_enough(tmp_
     cache.path(b"b").with_suffix(".used").unlink()
     assert [use(b"d"), use(b"../a", b"c", b"d")] == [[0], [100] * 3]
     monkeypatch.setattr("shutil.disk_usage", lambda path: type("Usage", (), {"free": 0}))
-    with pytest.raises(StrataError, match="free some space"):
-        use(b"e")
+    cache = LayerCache(tmp_path, 1000)
+    with pytest.raises(StrataError, match="Free some space"):
+        use(b"e", b"f", b"g", b"h")
     assert use(b"../a", b"c", b"d") == [100] * 3
+    # On a full disk it does not grow, and it can hold just what it has offered.
+    assert cache.capacity()[0] == 300 and use(b"e", b"f", b"d") == [0, 0, 100]
+    assert len(list(tmp_path.glob("*.layer"))) == 3

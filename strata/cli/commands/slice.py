@@ -1,12 +1,15 @@
 """`strata slice`."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
 from strata.errors import StrataError
+from strata.folders import cache_folder
 from strata.model.files.gguf_reader import open_gguf
 from strata.model.files.gguf_writer import write_gguf
 from strata.model.files.tensor import ModelFile
+from strata.model.layer_cache import LayerCache
 from strata.model.slices import open_for_layers, slice_of, with_layers
 from strata.options import REQUIRED, group, option, switch
 from strata.worker.options import LayerRange, model_operand
@@ -27,7 +30,12 @@ def main(arguments: Arguments) -> None:
     end = arguments.layers.end or last
     model.check_layers(begin, end)
     _check_replaceable(arguments.out, model.file, arguments.force)
-    write_gguf(slice_of(with_layers(model, begin, end), begin, end), arguments.out)
+    cache = LayerCache(cache_folder("models") / "slicing", math.inf)
+    fetched = with_layers(model, begin, end, cache)
+    write_gguf(slice_of(fetched, begin, end), arguments.out)
+    for file in fetched.file.open_files:
+        if file.path.parent == cache.folder:
+            cache.discard(file.path)
     print(arguments.out)
 
 

@@ -87,12 +87,12 @@ def _is_exposed(daemon: DaemonOptions) -> bool:
 
 def _serve(arguments: Arguments, on_ready: Callable[[str], None]) -> None:
     # These imports are slow, and come after an owned worker has begun to watch its owner.
+    from strata.model.layer_cache import LayerCache
     from strata.model.slices import open_for_layers
     from strata.worker.daemon.lifecycle import serve
     from strata.worker.daemon.receiver import ReceivingSource
     from strata.worker.daemon.source import ModelSource
     from strata.worker.disk.folder import Folder
-    from strata.worker.layer_cache import LayerCache
 
     layers, daemon = arguments.layers, arguments.daemon
     source = ModelSource(
@@ -100,10 +100,10 @@ def _serve(arguments: Arguments, on_ready: Callable[[str], None]) -> None:
         arguments.device,
         None if layers == LayerRange() else (layers.begin or 0, layers.end or 0),
         arguments.stage,
+        LayerCache(cache_folder("received"), daemon.layer_cache_gib * 2**30),
         is_alone=_is_exposed(daemon),
         is_owned=arguments.is_owned,
         folder=Folder(arguments.disk) if arguments.disk.folder else None,
     )
-    cache = LayerCache(cache_folder("received"), int(daemon.layer_cache_gib * 2**30))
-    receiver = ReceivingSource(source, cache) if arguments.model is None else None
+    receiver = ReceivingSource(source) if arguments.model is None else None
     serve(receiver or source, daemon, arguments.link, on_ready, receiver)

@@ -140,6 +140,7 @@ class Inventory:
             is_loaded=offer.layers is not None,
             machine=offer.machine,
             host_bytes=offer.host_bytes - HOST_RESERVE_BYTES,
+            disk=offer.disk,
         )
 
     def _measure_worker(self, address: str) -> tuple[Speed, Hop]:

@@ -17,6 +17,7 @@ from strata.main.drafting import DraftOptions
 from strata.main.drafting.layout import head_buffers
 from strata.main.planner.search import Split, cheapest
 from strata.main.planner.site import Cluster, Site
+from strata.model.layer_files import layer_bytes
 from strata.model.model import Model
 from strata.worker.footprint import Footprint, Footprints
 from strata.worker.options import StageConfig
@@ -47,6 +48,12 @@ class Needs:
         self.model = model
         self.footprints: Callable[[Target, StageConfig], Footprints] = cache(partial(Footprints, model))
         self.head_buffers: Callable[..., set[Buffer]] = cache(partial(head_buffers, model))
+
+    @cached_property
+    def stored_bytes(self) -> np.ndarray:
+        """What each range of layers takes on a worker's disk."""
+        ends = np.cumsum([0, *(layer_bytes(self.model, index) for index in range(self.model.geometry.num_layers))])
+        return ends - ends[:, None]
 
 
 class MemoryMap:
@@ -109,6 +116,11 @@ class MemoryMap:
     def over_bytes(self, index: int) -> np.ndarray:
         """What a CPU would leave in a file."""
         return np.maximum(self._needed_bytes(index) - self.room_bytes[index], 0) * self._spills(index)
+
+    def over_disk_bytes(self, index: int) -> np.ndarray:
+        """What a worker could not keep."""
+        disk = self.cluster.sites[index].disk
+        return np.maximum(self._needs.stored_bytes - (float(disk.num_bytes) if disk else math.inf), 0)
 
     def spare_bytes(self, split: Split) -> np.ndarray:
         """What is left of the head's memory and of each site's that has yet to load its layers."""
@@ -189,6 +201,7 @@ class MemoryMap:
         elif self._is_usable[index]:
             movable_bytes = self.footprints(index).expert_bytes * self._spills(index)
             fitting = np.triu(self._needed_bytes(index) - movable_bytes <= self.room_bytes[index], 1)
+            fitting &= self.over_disk_bytes(index) == 0
             allowed[site.layers or ...] = fitting[site.layers or ...]
         np.fill_diagonal(allowed, site.need != "always")
         return allowed
@@ -204,6 +217,8 @@ class MemoryMap:
             )
         if self.any_split and (refusal := self.host_shortfall(self.any_split)):
             return refusal
+        if not self.any_split and any(site.disk for site in sites):
+            return self._disk_shortfall()
         if (count := sum(site.need == "always" for site in sites)) > self._num_layers:
             return StrataError(f"{count} workers cannot share {self._num_layers} layers. Use fewer.")
         for index in range(len(sites)):
@@ -227,6 +242,19 @@ class MemoryMap:
             f"have no place, and need {size(extra[begin, end])} more. After the head and the reserve, {rooms}. "
             f"Add a device, {self._less_memory()}.{self._cpu_remedy()}"
         )
+
+    def _disk_shortfall(self) -> StrataError:
+        """The least that a worker would have to keep, unless memory is short as well."""
+        sites = self.cluster.sites
+        unlimited = replace(self.cluster, sites=tuple(replace(site, disk=None) for site in sites))
+        memory = MemoryMap(self._needs, unlimited, self.config, self.drafting, self.overflow)
+        if not (split := memory._cheapest(self.over_disk_bytes)):
+            return memory.shortfall()
+        index = max(range(len(sites)), key=lambda index: self.over_disk_bytes(index)[split[index]])
+        site, layers = sites[index], split[index]
+        assert site.disk
+        stored = size(self._needs.stored_bytes[layers])
+        return StrataError(f"{site.label}: layers {_range(layers)} take {stored}, and {site.disk.limit}")
 
     def _less_memory(self) -> str:
         """Sizes that are already as small as fitting makes them have little left to give."""

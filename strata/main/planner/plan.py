@@ -1,5 +1,6 @@
 """The plan: the sizes that memory allows, and the fastest split that fits them."""
 
+import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -15,9 +16,12 @@ from strata.main.planner.site import Cluster, Site
 from strata.main.planner.timing import Prediction, Timing
 from strata.main.vision.choice import Vision
 from strata.model.model import Model
+from strata.progress import ONCE
 from strata.worker.footprint import Footprint
 from strata.worker.options import StageConfig, StageOptions
 from strata.worker.sizing import MAX_POOL_BYTES, Ladder, highest, miss_rate, useful, warn_of_cap, weighed
+
+log = logging.getLogger(__name__)
 
 # Among splits that decode within this share of the best, the one that reads prompts fastest wins.
 _NEAR_BEST = 0.98
@@ -98,6 +102,7 @@ def make_plan(
     timing = Timing(model, memory, num_streams) if cluster.head.speed else None
     split = _fastest(memory, timing) if timing else memory.any_split
     assert split
+    _warn_of_full_disks(memory, split)
 
     # Extras move no layer, and leave half of what is spare to other programs.
     kept_bytes = memory.spare_bytes(split) / 2
@@ -136,6 +141,15 @@ def _fit_needs(
     # A CPU is of no help where host memory is what is short.
     cached = under(rungs[0], drafting=replace(ways[-1][0], cached_share=0.0), overflow=Overflow.HOST)
     raise (cached if cached.any_split else under(rungs[0], drafting=ways[-1][0], overflow=ways[-1][1])).shortfall()
+
+
+def _warn_of_full_disks(memory: MemoryMap, split: Split) -> None:
+    """A worker that could not keep one more layer may have left its share to a slower device."""
+    for index, (site, (begin, end)) in enumerate(zip(memory.cluster.sites, split, strict=True)):
+        over_bytes = memory.over_disk_bytes(index)
+        is_full = over_bytes[max(begin - 1, 0), end] or over_bytes[begin, min(end + 1, len(over_bytes) - 1)]
+        if site.disk and is_full and not site.layers:
+            log.warning("%s can take no more layers, since %s", site.label, site.disk.limit, extra=ONCE)
 
 
 def _with_draft_cache(under: Callable[..., MemoryMap], drafting: DraftOptions) -> DraftOptions:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from strata.device.target import Target
+from strata.link.offer import Disk
 from strata.main.planner.search import Split
 from strata.worker.speed import Speed
 
@@ -32,7 +33,8 @@ class Site:
     Sites with one `memory` share `free_bytes`, from which the reserve has been taken. `own` has the fields of a
     `StageConfig` in which the site differs from the main process. `layers` are set where they are not the planner's to
     choose, and a worker that was started with them `is_loaded`. `speed` and a remote `hop` are None until measured.
-    The sites of one `machine` share `host_bytes` for the experts that their GPUs do not hold.
+    The sites of one `machine` share `host_bytes` for the experts that their GPUs do not hold. A worker that has no
+    weights yet must keep its layers on its `disk`.
     """
 
     kind: Literal["main process", "loopback worker", "worker", "card"]
@@ -49,6 +51,7 @@ class Site:
     is_loaded: bool = False
     machine: str = ""
     host_bytes: float = math.inf
+    disk: Disk | None = None
 
     @property
     def label(self) -> str:

@@ -4,12 +4,11 @@ The hub has digests of whole files only. These bytes are checked at the handshak
 """
 
 import json
-from collections.abc import Mapping, Sequence
+import logging
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
-from pathlib import Path
-
-from filelock import FileLock
+from functools import partial
 
 from strata.atomic_file import explaining_write_errors, write_atomically
 from strata.folders import CACHE_REMEDY, cache_folder
@@ -17,12 +16,14 @@ from strata.model.files.mapped import FileRows
 from strata.model.files.open_file import OpenFile
 from strata.model.files.tensor import ModelFile, Tensor
 from strata.model.hub.choice import choose
-from strata.model.hub.locate import record_path, short_digest
-from strata.model.hub.locking import taking_turns
+from strata.model.hub.locate import record_path
 from strata.model.hub.names import parse_hub_name
 from strata.model.hub.remote import RemoteFile, open_remote
-from strata.model.hub.transfer import HubFile, Span, append_spans, check_room, held_bytes
-from strata.progress import progress_bar
+from strata.model.hub.transfer import HubFile, Span, append_spans, held_bytes
+from strata.model.layer_cache import LayerCache
+from strata.progress import ONCE, progress_bar
+
+log = logging.getLogger(__name__)
 
 
 def open_on_hub(name: str) -> ModelFile | None:
@@ -41,44 +42,28 @@ def open_on_hub(name: str) -> ModelFile | None:
     return file
 
 
-def fetch_layers(source: str, layers: Mapping[int, Sequence[Tensor]]) -> tuple[dict[str, Tensor], list[OpenFile]]:
-    """Each layer's tensors, read from a local file of that layer, and those files. What is here is not fetched."""
-    folder = cache_folder("models").absolute() / "layers" / _folder_name(source)
-    ordered = {index: sorted(tensors, key=_place) for index, tensors in layers.items()}
-    paths = {index: folder / f"{index}-{short_digest([*map(_place, each)])}" for index, each in ordered.items()}
-    sizes = {index: sum(tensor.num_bytes for tensor in each) for index, each in ordered.items()}
-    tensors, files = {}, []
-    with explaining_write_errors(folder, CACHE_REMEDY):
-        folder.mkdir(parents=True, exist_ok=True)
-        with taking_turns(FileLock(folder / "lock"), source):
-            for index, path in paths.items():
-                _remove_unusable(path, index, sizes[index])
-            total, num_held = sum(sizes.values()), sum(map(held_bytes, paths.values()))
-            check_room(source, (folder, total - num_held, CACHE_REMEDY))
-            with progress_bar("Downloading layers", total, "B", num_held) as bar:
-                for index, path in paths.items():
-                    if held_bytes(path) < sizes[index]:
-                        for piece in append_spans(path, _joined(ordered[index])):
-                            bar.update(len(piece))
-    for index, path in paths.items():
-        files.append(OpenFile(path))
+def fetch_layers(layers: Sequence[Sequence[Tensor]], cache: LayerCache) -> tuple[dict[str, Tensor], list[OpenFile]]:
+    """Each layer's tensors, read from its file in the cache, and those files. What is there is not fetched."""
+    ordered = (sorted(tensors, key=_place) for tensors in layers)
+    by_path = {cache.path(json.dumps([*map(_place, each)]).encode()): each for each in ordered}
+    sizes = {path: sum(tensor.num_bytes for tensor in each) for path, each in by_path.items()}
+    say_busy = partial(log.info, "waiting for another process that is filling %s", cache.folder, extra=ONCE)
+    with (
+        cache.filling(sizes, say_busy) as held,
+        progress_bar("Downloading layers", sum(sizes.values()), "B", sum(held)) as bar,
+    ):
+        for path, each in by_path.items():
+            if held_bytes(path) < sizes[path]:
+                for piece in append_spans(path, _joined(each)):
+                    bar.update(len(piece))
+        files = [*map(OpenFile, by_path)]
+    tensors = {}
+    for file, each in zip(files, by_path.values(), strict=True):
         offset = 0
-        for tensor in ordered[index]:
-            rows = FileRows(files[-1], offset, tensor.num_rows, tensor.row_bytes)
-            tensors[tensor.name] = replace(tensor, read_rows=rows)
+        for tensor in each:
+            tensors[tensor.name] = replace(tensor, read_rows=FileRows(file, offset, tensor.num_rows, tensor.row_bytes))
             offset += tensor.num_bytes
     return tensors, files
-
-
-def _folder_name(source: str) -> str:
-    return f"{Path(source).stem[:100]}-{short_digest(source)}"
-
-
-def _remove_unusable(path: Path, index: int, num_bytes: int) -> None:
-    """Earlier versions of the layer, and a file that has grown."""
-    for found in path.parent.glob(f"{index}-*"):
-        if found != path or held_bytes(found) > num_bytes:
-            found.unlink()
 
 
 def _span(tensor: Tensor) -> Span:

@@ -21,7 +21,6 @@ from strata.model.layer_files import layer_bytes, with_layer_files
 from strata.model.model import Model
 from strata.progress import progress_bar
 from strata.worker.daemon.source import ModelSource
-from strata.worker.layer_cache import LayerCache
 
 log = logging.getLogger(__name__)
 
@@ -43,8 +42,8 @@ class ReceivingSource:
 
     layers = None
 
-    def __init__(self, source: ModelSource, cache: LayerCache) -> None:
-        self._source, self._cache = source, cache
+    def __init__(self, source: ModelSource) -> None:
+        self._source, self._cache = source, source.cache
         self._surveyed: Model | None = None
         self._received: _Received | None = None
         self._lock = threading.Lock()

@@ -11,7 +11,8 @@ from strata.device import ledger
 from strata.device.choice import choose, open_device
 from strata.link.batch import StageInfo
 from strata.link.handshake import DamagedLayers, unlike_layers
-from strata.link.offer import Offer
+from strata.link.offer import Disk, Offer
+from strata.model.layer_cache import LayerCache
 from strata.model.layer_digests import HashedLoad, weights_path
 from strata.model.model import Model
 from strata.model.slices import with_layers
@@ -39,12 +40,13 @@ class ModelSource:
         device_name: str,
         layers: tuple[int, int] | None,
         options: StageOptions,
+        cache: LayerCache,
         *,
         is_alone: bool,
         is_owned: bool = False,
         folder: Folder | None = None,
     ) -> None:
-        self.layers, self._folder = layers, folder
+        self.layers, self.cache, self._folder = layers, cache, folder
         self._open_model, self._device_name, self._options, self._is_alone = open_model, device_name, options, is_alone
         self._is_owned = is_owned
         self._timed_model: Model | None = None
@@ -69,7 +71,7 @@ class ModelSource:
             self._fitted = StageOptions.of(config)
             still_open: dict[str, Any] = {name: None for name in LIMITS if name not in self._options.given}
             self._options = replace(self._fitted, **still_open)
-            self._model = with_layers(model, *self.layers)
+            self._model = with_layers(model, *self.layers, self.cache)
 
     def describe(self, wanted: StageInfo, model: Model | None = None) -> StageInfo:
         model = model or self._model
@@ -85,7 +87,7 @@ class ModelSource:
         layers = self.layers or (wanted and (wanted.begin, wanted.end))
         model = model or self._model
         assert layers and model
-        model = with_layers(model, *layers)
+        model = with_layers(model, *layers, self.cache)
         hashed = HashedLoad(model, *layers) if model.file.open_files and not self._is_owned else None
         config = config_for(wanted, self._options if wanted else self._fitted or self._options)
         device = open_device(self._device_name)
@@ -121,6 +123,7 @@ class ModelSource:
             (self._fitted or self._options).given,
             self._target.name,
             ledger.pinnable_bytes(self._host_bytes * bool(held_bytes)),
+            None if self._model and not self._model.file.is_preview else Disk(*self.cache.capacity()),
         )
 
     def _as_planned(self, config: StageConfig) -> StageConfig:

@@ -1,7 +1,8 @@
-"""The folder in which a worker with no model keeps the layers that it was sent, one to a file."""
+"""The folder in which a worker keeps the layers that it was sent or has fetched from a hub, one to a file."""
 
 import hashlib
 import shutil
+import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -26,12 +27,25 @@ class LayerCache:
     The files take at most `limit_bytes` together. Those that were used longest ago make room.
     """
 
-    def __init__(self, folder: Path, limit_bytes: int) -> None:
+    def __init__(self, folder: Path, limit_bytes: float) -> None:
         self.folder, self._limit_bytes = folder.absolute(), limit_bytes
 
     def path(self, digest: bytes) -> Path:
         """Hashing again leaves the peer no say in the name."""
         return self.folder / (hashlib.sha256(digest).hexdigest()[:32] + _SUFFIX)
+
+    def capacity(self) -> tuple[int, str]:
+        """The most bytes of layers that it can hold now, and what sets that limit, with the remedy."""
+        with explaining_write_errors(self.folder, CACHE_REMEDY):
+            self.folder.mkdir(0o700, parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=self.folder).close()
+            free_bytes = shutil.disk_usage(self.folder).free
+        disk_bytes = sum(map(_size, self._files())) + max(free_bytes - _SPARE_DISK_BYTES, 0)
+        if disk_bytes < self._limit_bytes:
+            room = f"{_amount(disk_bytes)} for layers, after {_amount(_SPARE_DISK_BYTES)} to spare"
+            return disk_bytes, f"the disk of {self.folder} has {room}. Free some space there, or {CACHE_REMEDY}."
+        limit = int(self._limit_bytes)
+        return limit, f"it may keep {_amount(limit)} of layers. Raise the worker's --layer-cache-gib."
 
     @contextmanager
     def filling(self, sizes: Mapping[Path, int], on_wait: Callable[[], None]) -> Iterator[list[int]]:
@@ -46,7 +60,7 @@ class LayerCache:
                     if _size(path) > size:
                         self.discard(path)
                 held = [*map(_size, sizes)]
-                self._make_room(sizes, sum(sizes.values()) - sum(held))
+                self._make_room(sizes)
                 for path in sizes:
                     path.with_suffix(_USE_SUFFIX).touch()
                 yield held
@@ -58,24 +72,16 @@ class LayerCache:
             host.delete_file(path)
             path.with_suffix(_USE_SUFFIX).unlink(missing_ok=True)
 
-    def _make_room(self, sizes: Mapping[Path, int], missing_bytes: int) -> None:
+    def _files(self) -> set[Path]:
+        return set(self.folder.glob(f"*{_SUFFIX}"))
+
+    def _make_room(self, sizes: Mapping[Path, int]) -> None:
         """Nothing is deleted unless that is enough."""
-        total = sum(sizes.values())
-        if total > self._limit_bytes:
-            raise StrataError(
-                f"its layers take {_gib(total)}, and it may keep {_gib(self._limit_bytes)}. "
-                "Raise the worker's --layer-cache-gib, or give it fewer layers with --layer-split."
-            )
-        others = sorted(set(self.folder.glob(f"*{_SUFFIX}")) - set(sizes), key=_last_use)
-        others_bytes, free_bytes = sum(map(_size, others)), shutil.disk_usage(self.folder).free
-        short_bytes = missing_bytes and missing_bytes + _SPARE_DISK_BYTES - free_bytes
-        if short_bytes > others_bytes:
-            raise StrataError(
-                f"its layers need {_gib(missing_bytes)} more on the disk of {self.folder}, which has "
-                f"{_gib(free_bytes + others_bytes)} for them, less {_gib(_SPARE_DISK_BYTES)} to spare; "
-                f"on the worker, free some space, or {CACHE_REMEDY}"
-            )
-        excess_bytes = max(short_bytes, total + others_bytes - self._limit_bytes)
+        total, (capacity, limit) = sum(sizes.values()), self.capacity()
+        if total > capacity:
+            raise StrataError(f"the layers take {_amount(total)}, and {limit}")
+        others = sorted(self._files() - set(sizes), key=_last_use)
+        excess_bytes = total + sum(map(_size, others)) - capacity
         for path in others:
             if excess_bytes > 0:
                 excess_bytes -= _size(path)
@@ -100,5 +106,5 @@ def _last_use(path: Path) -> int:
     return 0
 
 
-def _gib(num_bytes: int) -> str:
-    return f"{num_bytes / 2**30:,.4g} GiB"
+def _amount(num_bytes: int) -> str:
+    return f"{num_bytes / 2**30:,.2f} GiB" if num_bytes >= 2**30 else f"{num_bytes / 2**20:.1f} MiB"

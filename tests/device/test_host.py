@@ -88,7 +88,7 @@ def test_pinning_keeps_to_the_callers_cores_and_gives_them_back(monkeypatch, num
     masks = {0: {4, 5, 7}}
     monkeypatch.setattr(os, "sched_getaffinity", masks.get)
     monkeypatch.setattr(os, "sched_setaffinity", set_affinity)
-    monkeypatch.setattr(host.linux.machine, "_placed_threads", set())
+    monkeypatch.setattr(host.pinning, "_placed_threads", set())
     with host.on_first_core(num_threads):
         assert masks[0] == during
     host.give_cores([threading.get_native_id(), -1, -2][:num_threads])

@@ -3,9 +3,7 @@
 import ctypes
 import mmap
 import os
-import threading
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 _HUGE_PAGE_BYTES = 2 << 20
@@ -14,7 +12,6 @@ _OWN_GROUPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 _MEMORY_FILES = ("memory.max", "memory.current", ""), ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
 # Gives the core to any thread that wants it. Unlike `os.sched_yield`, it also lets go of the GIL.
 yield_core = ctypes.CDLL(None).sched_yield
-_placed_threads: set[int] = set()
 
 
 def cpu_name() -> str:
@@ -78,40 +75,14 @@ def thread_functions() -> tuple[int, ...]:
     )
 
 
-@contextmanager
-def on_first_core(num_threads: int) -> Iterator[None]:
-    """Pin the calling thread, for the block, to the core that `give_cores` hands out last.
-
-    Threads are pinned only if there is one for every core that the caller may use. With fewer, as under a CPU quota,
-    the machine is shared, and each of its users would crowd onto the same first cores.
-    """
-    cores = os.sched_getaffinity(0)
-    if len(cores) != num_threads:
-        yield
-        return
-    _pin(0, [min(cores)])
-    try:
-        yield
-    finally:
-        _pin(0, cores)
+def own_cores() -> set[int]:
+    """Those that the calling thread may run on."""
+    return os.sched_getaffinity(0)
 
 
-def give_cores(thread_ids: Sequence[int]) -> None:
-    """Pin each thread that is not one of Python's to a core of its own, for good. As above, there must be one for each.
-
-    Left alone, the scheduler often wakes two busy threads on one core, and takes milliseconds to part them.
-    """
-    new = set(thread_ids) - _placed_threads - {0, threading.get_native_id()}
-    if new and len(cores := sorted(os.sched_getaffinity(0))) == len(thread_ids):
-        for thread_id in new - {thread.native_id for thread in threading.enumerate()}:
-            _placed_threads.add(thread_id)
-            _pin(thread_id, [cores[len(_placed_threads) % len(cores)]])
-
-
-def _pin(thread_id: int, cores: Iterable[int]) -> None:
-    # Pinning is only for speed, and a container may lose a core at any moment.
-    with suppress(OSError):
-        os.sched_setaffinity(thread_id, cores)
+def pin_thread(thread_id: int, cores: Iterable[int]) -> None:
+    """Keep a thread, or with 0 the caller, to those cores. Raises OSError if the system refuses."""
+    os.sched_setaffinity(thread_id, cores)
 
 
 def _control_groups(controller: str) -> Iterator[Path]:

@@ -5,8 +5,7 @@ import socket
 import threading
 import uuid
 import winreg
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable
 from ctypes.wintypes import BOOL, DWORD, HANDLE
 
 import psutil
@@ -21,7 +20,6 @@ yield_core = kernel32.SwitchToThread
 _read_memory_status = checked(kernel32.GlobalMemoryStatusEx, BOOL, ctypes.c_void_p)
 _open_thread = checked(kernel32.OpenThread, HANDLE, DWORD, BOOL, DWORD)
 _set_thread_cores = checked(kernel32.SetThreadAffinityMask, ctypes.c_size_t, HANDLE, ctypes.c_size_t)
-_placed_threads: set[int] = set()
 
 
 class _MemoryStatus(ctypes.Structure):
@@ -48,7 +46,7 @@ def cpu_features() -> frozenset[str]:
 
 def num_cores() -> int:
     """Those of one processor group, which has up to 64."""
-    return len(_own_cores())
+    return len(own_cores())
 
 
 def available_memory_bytes() -> int:
@@ -81,45 +79,23 @@ def thread_functions() -> tuple[int, ...]:
     return tuple(ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions)
 
 
-@contextmanager
-def on_first_core(num_threads: int) -> Iterator[None]:
-    cores = _own_cores()
-    if len(cores) != num_threads:
-        yield
-        return
-    _pin(threading.get_native_id(), cores[:1])
+def own_cores() -> set[int]:
+    # A process with threads in several groups has an empty mask.
+    return set(psutil.Process().cpu_affinity() or range(min(psutil.cpu_count(), 64)))
+
+
+def pin_thread(thread_id: int, cores: Iterable[int]) -> None:
+    thread = _open_thread(_SET_AND_QUERY_THREAD, False, thread_id or threading.get_native_id())
     try:
-        yield
+        _set_thread_cores(thread, sum(1 << core for core in cores))
     finally:
-        _pin(threading.get_native_id(), cores)
-
-
-def give_cores(thread_ids: Sequence[int]) -> None:
-    new = set(thread_ids) - _placed_threads - {0, threading.get_native_id()}
-    if new and len(cores := _own_cores()) == len(thread_ids):
-        for thread_id in new - {thread.native_id for thread in threading.enumerate()}:
-            _placed_threads.add(thread_id)
-            _pin(thread_id, [cores[len(_placed_threads) % len(cores)]])
+        close_handle(thread)
 
 
 def _memory_status() -> _MemoryStatus:
     status = _MemoryStatus(ctypes.sizeof(_MemoryStatus))
     _read_memory_status(ctypes.byref(status))
     return status
-
-
-def _own_cores() -> list[int]:
-    # A process with threads in several groups has an empty mask.
-    return sorted(psutil.Process().cpu_affinity()) or list(range(min(psutil.cpu_count(), 64)))
-
-
-def _pin(thread_id: int, cores: Iterable[int]) -> None:
-    with suppress(OSError):
-        thread = _open_thread(_SET_AND_QUERY_THREAD, False, thread_id)
-        try:
-            _set_thread_cores(thread, sum(1 << core for core in cores))
-        finally:
-            close_handle(thread)
 
 
 def _registered(key: str, name: str) -> str:

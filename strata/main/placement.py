@@ -201,9 +201,6 @@ def open_parts(plan: Plan, link: LinkOptions, folder: Folder | None, cleanup: Ex
 
 
 def _config(plan: Plan, stage: PlannedStage) -> StageConfig:
-    """The stage's budget leaves room for all else on its card, whichever loads first.
-
-    The driver draws on the reserve while they load, so the stage insists on half of it.
-    """
+    """The stage's budget leaves room for all else on its card, whichever loads first."""
     config = replace(plan.config, mmap_experts=plan.config.mmap_experts or stage.memory.cached_experts >= 0)
-    return replace(config, budget_bytes=stage.room_bytes, reserve_mib=stage.site.own["reserve_mib"] // 2)
+    return config.resized(stage.site.own).as_planned(stage.room_bytes)

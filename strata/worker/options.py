@@ -53,6 +53,13 @@ class StageConfig:
     def resized(self, sizes: Mapping[str, Any]) -> "StageConfig":
         return replace(self, **sizes)
 
+    def as_planned(self, budget_bytes: int) -> "StageConfig":
+        """For a stage whose plan has kept the whole reserve free, and gives it `budget_bytes`.
+
+        The driver and other programs have drawn on the reserve since, so the stage insists on half of it.
+        """
+        return replace(self, budget_bytes=budget_bytes, reserve_mib=self.reserve_mib // 2)
+
 
 def _prefill(text: str) -> int | None:
     return None if text == "auto" else max(whole(0, 16384)(text), 1)

@@ -92,7 +92,7 @@ class ModelSource:
         config = config_for(wanted, self._options if wanted else self._fitted or self._options)
         device = open_device(self._device_name)
         self._free_before_load = device.free_bytes() - (config.reserve_mib << 20)
-        config = config if self.layers else self._as_planned(config)
+        config = config if self.layers else config.as_planned(self._budget_bytes(config))
         with ExitStack() as on_error:
             stage = DeviceStage(hashed.model if hashed else model, device, config, *layers, self._folder)
             on_error.callback(stage.close)
@@ -126,15 +126,10 @@ class ModelSource:
             None if self._model and not self._model.file.is_preview else Disk(*self.cache.capacity()),
         )
 
-    def _as_planned(self, config: StageConfig) -> StageConfig:
-        """A plan may fill all that was offered, and free memory has moved since. So half of the reserve is enough.
-
-        Experts take whatever room there is, and must not be given that half.
-        """
-        if config.mmap_experts:
-            room_bytes = max(self._offered_bytes, self._free_before_load, 1)
-            config = replace(config, budget_bytes=min(config.budget_bytes or room_bytes, room_bytes))
-        return replace(config, reserve_mib=config.reserve_mib // 2)
+    def _budget_bytes(self, config: StageConfig) -> int:
+        """Experts take whatever room there is, so they are held to what was offered, or to more if that is free now."""
+        room_bytes = max(self._offered_bytes, self._free_before_load, 1)
+        return min(config.budget_bytes or room_bytes, room_bytes) if config.mmap_experts else config.budget_bytes
 
     def _free_bytes(self) -> tuple[str, int]:
         """The device's title, and its free memory less the reserve."""

@@ -11,8 +11,6 @@ from tqdm import tqdm
 
 # Shorter work draws nothing, so loading a small table cannot erase the line of an answer.
 _DELAY_S = 0.2
-# The `extra` of a log line that a command shows only once. A model may be planned several times before it loads.
-ONCE = {"is_once": True}
 
 
 class Progress(NamedTuple):
@@ -82,16 +80,8 @@ class Mirror:
 class LogAboveBars(logging.Handler):
     """Writes each record to stderr, and draws any bars again below it."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._shown: set[str] = set()
-
     def emit(self, record: logging.LogRecord) -> None:
-        if (line := self.format(record)) in self._shown:
-            return
-        if hasattr(record, "is_once"):
-            self._shown.add(line)
         try:
-            tqdm.write(line, sys.stderr)
+            tqdm.write(self.format(record), sys.stderr)
         except OSError:  # A daemon goes on after its terminal has gone.
             self.handleError(record)

@@ -5,10 +5,11 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cache
+from pathlib import Path
 from typing import Literal
 
 from strata.device.choice import open_device
-from strata.errors import StrataError
+from strata.errors import StrataError, printable
 from strata.link.batch import Stage
 from strata.link.handshake import check_worker
 from strata.link.options import LinkOptions
@@ -24,13 +25,13 @@ from strata.main.stages.local import LocalStage
 from strata.main.stages.loopback import LoopbackWorkers
 from strata.main.vision.choice import choose_vision
 from strata.main.vision.options import VisionOptions
+from strata.model.draft_file import has_draft_layer
 from strata.model.model import Model
 from strata.options import as_flags, group, list_of, option, whole
-from strata.progress import ONCE
 from strata.worker.check import check_kernels
 from strata.worker.disk.folder import Folder
 from strata.worker.options import LIMITS, StageConfig, StageOptions, device_option
-from strata.worker.sizing import AGENT_CONTEXT
+from strata.worker.sizing import warn_of_cap
 from strata.worker.stage import DeviceStage, describe
 
 log = logging.getLogger(__name__)
@@ -101,8 +102,14 @@ def plan_placement(model: Model, placement: Placement, drafting: DraftOptions, *
 
 
 def check_fit(model: Model, placement: Placement, drafting: DraftOptions) -> None:
-    """Raise the StrataError that `Engine` would for want of room, or over a worker's flags. Nothing is timed."""
-    plan = plan_cluster(model, Inventory(model, placement).cluster(), placement, drafting)
+    """Raise the StrataError that `Engine` would for want of room, or over a worker's flags.
+
+    Nothing is timed, and no draft layer or vision tower is looked for that the plan could do without.
+    """
+    cluster = Inventory(model, placement).cluster()
+    vision = choose_vision(model, placement.vision, cluster.head.target) if placement.vision.mmproj else None
+    drafting = drafting if drafting.mtp or has_draft_layer(model) else replace(drafting, mtp=False)
+    plan = make_plan(model, cluster, placement.stage, drafting, vision=vision)
     for stage in plan.stages:
         # A worker that came with its layers may have fitted these sizes itself, and would then load anew.
         own = {name: value for name, value in stage.site.own.items() if not (stage.site.is_loaded and name in LIMITS)}
@@ -120,27 +127,17 @@ def plan_cluster(
     drafting: DraftOptions,
     measure: Callable[[Cluster], Cluster] = lambda cluster: cluster,
 ) -> Plan:
-    """The plan with the vision tower.
-
-    One that nobody asked for is given up if the model, or an agent's context, fits only without it.
-    """
-    seeing, enough = None, min(AGENT_CONTEXT, placement.stage.full_context(model.geometry.context_length))
-    if vision := choose_vision(model, placement.vision, cluster.head.target):
-        try:
-            with_tower = replace(cluster, tower_bytes=vision.memory_bytes)
-            seeing = replace(make_plan(model, with_tower, placement.stage, drafting, measure), vision=vision)
-        except StrataError:
-            if placement.vision.mmproj:
-                raise
-    if seeing and (placement.vision.mmproj or seeing.config.max_context >= enough):
-        return seeing
-    plan = make_plan(model, cluster, placement.stage, drafting, measure)
-    if seeing and plan.config.max_context < enough:
-        return seeing
-    if vision:
-        log.warning(
-            "not reading images: there is no room for the vision tower's %s", size(vision.memory_bytes), extra=ONCE
-        )
+    """The plan with any vision tower. It logs where that is not what the user may expect."""
+    warn_of_cap(placement.stage, model)
+    vision = choose_vision(model, placement.vision, cluster.head.target)
+    plan = make_plan(model, cluster, placement.stage, drafting, measure, vision)
+    for warning in plan.warnings:
+        log.warning("%s", warning)
+    if vision and not plan.vision:
+        log.warning("not reading images: there is no room for the vision tower's %s", size(vision.memory_bytes))
+    elif vision and vision.tower.name != model.name:
+        names = printable(Path(vision.tower.file.source).name), vision.tower.name, model.name
+        log.warning("%s calls itself %s, and the model %s; images will be misread unless they belong together", *names)
     return plan
 
 

@@ -21,7 +21,6 @@ from strata.model.files.tensor_types import decode_picked_rows
 from strata.model.hub.locate import companions_of, open_companion
 from strata.model.hub.names import DRAFT_LAYER
 from strata.model.model import Model, qwen4exp, qwen35
-from strata.progress import ONCE
 
 log = logging.getLogger(__name__)
 
@@ -106,7 +105,7 @@ def _best_sidecar(model: Model, paths: list[Path]) -> Path | None:
         try:
             file = _draft_tensors(model, _open_sidecar(model, path))
         except StrataError as error:
-            log.warning("not drafting with %s: %s", printable(str(path)), printable(str(error)), extra=ONCE)
+            log.warning("not drafting with %s: %s", printable(str(path)), printable(str(error)))
             continue
         own = [tensor for name, tensor in file.tensors.items() if name not in _SHARED]
         bits = 8 * sum(t.num_bytes for t in own) / sum(t.num_rows * t.shape[-1] for t in own)

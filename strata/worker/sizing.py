@@ -14,7 +14,6 @@ from strata.device import ledger
 from strata.device.target import Target
 from strata.model.files.geometry import positive
 from strata.model.model import Model
-from strata.progress import ONCE
 from strata.worker.footprint import Footprint, Footprints
 from strata.worker.options import StageConfig, StageOptions
 
@@ -139,12 +138,7 @@ def useful(rungs: Sequence[StageConfig]) -> list[StageConfig]:
 
 def warn_of_cap(options: StageOptions, model: Model) -> None:
     if (options.max_context or 0) > (trained := model.geometry.context_length):
-        log.warning(
-            "--max-context %d is capped at %d, which the model was trained for",
-            options.max_context,
-            trained,
-            extra=ONCE,
-        )
+        log.warning("--max-context %d is capped at %d, which the model was trained for", options.max_context, trained)
 
 
 def fit_stage(

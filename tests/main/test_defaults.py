@@ -15,9 +15,8 @@ from strata.cli import main
 from strata.errors import StrataError
 from strata.main.drafting import DraftOptions
 from strata.main.engine import Engine
-from strata.main.placement import Placement, plan_placement
+from strata.main.placement import Placement, plan_cluster, plan_placement
 from strata.main.planner.cards import paper_cluster, parse_cards
-from strata.main.planner.plan import make_plan
 from strata.model.files.gguf_writer import write_gguf
 from strata.model.model import open_model
 from strata.worker.options import StageOptions
@@ -32,7 +31,7 @@ CUT = open_model("synth:flash-next,layers=8,mtp=1")
 
 def on_paper(*cards, drafting=None, **options):
     placement = Placement(stage=StageOptions(**options))
-    return make_plan(CUT, paper_cluster(parse_cards(cards), placement, 8), placement.stage, drafting or DraftOptions())
+    return plan_cluster(CUT, paper_cluster(parse_cards(cards), placement, 8), placement, drafting or DraftOptions())
 
 
 def test_with_room_the_context_is_the_trained_length_with_slots_a_prefix_cache_and_the_draft_layer():

@@ -9,8 +9,9 @@ from strata.device.device import device_bytes
 from strata.device.target import TARGETS
 from strata.errors import StrataError
 from strata.main.drafting import DraftOptions
-from strata.main.placement import Placement, plan_cluster
+from strata.main.placement import Placement, check_fit, plan_cluster
 from strata.main.planner.cards import paper_cluster, parse_cards
+from strata.main.planner.plan import make_plan
 from strata.main.vision.choice import choose_vision
 from strata.main.vision.options import VisionOptions
 from strata.model.model import Model, open_model
@@ -118,6 +119,24 @@ def test_the_planner_counts_the_tower_and_gives_up_only_one_that_nobody_asked_fo
     assert plan(None, blind.head_bytes).vision is None and "no room for the vision tower" in caplog.text
     with pytest.raises(StrataError, match="and the vision tower need"):
         plan(path, blind.head_bytes)
+
+
+def test_each_warning_comes_once_though_a_model_is_checked_first_and_planned_with_and_without_its_tower(
+    model, tmp_path, caplog
+):
+    write_tower(tmp_path / "mmproj.gguf")
+    for name in ("mmproj-cut.gguf", "mtp-cut.gguf"):
+        (tmp_path / name).write_bytes(b"half a download")
+    placement = Placement("cpu", num_local_workers=0, stage=StageOptions(10**6, 1))
+    check_fit(model, placement, DraftOptions())
+    assert not caplog.text
+    cluster = paper_cluster(parse_cards(["24:500"]), placement, 4)
+    blind = make_plan(model, cluster, placement.stage, DraftOptions(mtp=False))
+    plan_cluster(
+        model, replace(cluster, head=replace(cluster.head, free_bytes=blind.head_bytes)), placement, DraftOptions()
+    )
+    warnings = "is capped", "not reading images with", "not drafting with", "no room for the vision tower"
+    assert [caplog.text.count(words) for words in warnings] == [1, 1, 1, 1]
 
 
 def test_a_tower_that_nobody_asked_for_does_not_cost_an_agents_context(model, tmp_path):

@@ -9,7 +9,7 @@ import pytest
 
 from strata.main.tokenizer import Tokenizer
 from strata.model.model import open_model
-from tests.support.command_line import refusal, run_json
+from tests.support.command_line import refusal, run_json, strata
 from tests.support.gguf_bytes import fixture_path
 from tests.support.pictures import FOLDER, MODEL, PICTURES, data_url, noise, recorded_chat, saved, write_tower
 from tests.support.real_server import metrics, real_server, values
@@ -137,5 +137,11 @@ def test_run_shows_the_pictures_that_it_is_given(tmp_path):
     answer = run_json(MODEL, *flags, "--image", FOLDER / "0.png", "--image", FOLDER / "2.png")
     # Each has two markers beside its tokens, and the rest is the template's and the question's.
     assert answer["prompt_tokens"] == (2 * 7 + 2) + (3 * 4 + 2) + 20
+    (tmp_path / "model.gguf").write_bytes(MODEL.read_bytes())
+    (tmp_path / "tower.gguf").rename(tmp_path / "mmproj.gguf")
+    (tmp_path / "mmproj-cut.gguf").write_bytes(b"half a download")
+    found = strata("run", tmp_path / "model.gguf", *flags[:-2], "--image", FOLDER / "0.png")
+    assert found.stderr.count("not reading images with mmproj-cut.gguf") == 1
+    flags = *flags[:-1], tmp_path / "mmproj.gguf"
     assert "messages.json is not a PNG" in refusal("run", MODEL, *flags, "--image", FOLDER / "messages.json")
     assert "--mmproj FILE" in refusal("run", MODEL, "-p", "?", "--image", FOLDER / "0.png")

@@ -20,7 +20,7 @@ from strata.link.connection import Connection
 from strata.link.offer import Disk
 from strata.link.options import LinkOptions
 from strata.main.drafting import DraftOptions
-from strata.main.placement import Placement
+from strata.main.placement import Placement, plan_cluster
 from strata.main.planner.cards import paper_cluster, parse_cards
 from strata.main.planner.inventory import Inventory
 from strata.main.planner.last_split import last_split, remember_split
@@ -216,7 +216,8 @@ def test_the_split_suits_a_workers_disk_and_says_so_or_the_disk_is_named(caplog)
             replace(site, kind="worker", name=f"pc{n}", free_bytes=free_bytes, disk=Disk(int(kept * LAYER_BYTES), "?"))
             for n, (site, kept) in enumerate(zip(paper.sites, num_layers, strict=True))
         )
-        plan = make_plan(MODEL, replace(paper, sites=sites), StageOptions.of(StageConfig()), DraftOptions())
+        placement = Placement(stage=StageOptions.of(StageConfig()))
+        plan = plan_cluster(MODEL, replace(paper, sites=sites), placement, DraftOptions())
         return [stage.end for stage in plan.stages]
 
     assert ends(4, 4)[-1] == 4 and not caplog.messages

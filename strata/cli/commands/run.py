@@ -122,7 +122,10 @@ def main(arguments: Arguments) -> None:
         raise StrataError("--system needs the chat template. Leave out --raw and --prompt-ids.")
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     model = arguments.open_model(reads_text=arguments.prompt_ids is None)
-    answerer, pictures = _Answerer(arguments, model), _read_pictures(arguments, model)
+    answerer = _Answerer(arguments, model)
+    pictures = [(read_bytes(path), printable(str(path))) for path in arguments.images]
+    if pictures:
+        arguments = _with_tower(arguments, model, pictures)
     if is_chat:
         with _chat_asker(arguments, model, answerer) as ask, arguments.open_engine(model) as engine:
             _chat(engine, answerer, ask, pictures)
@@ -144,18 +147,18 @@ def main(arguments: Arguments) -> None:
 
 
 _Messages = list[dict[str, Any]]
-_Pictures = Sequence[tuple[bytes, str]]
+_Pictures = Sequence[tuple[bytes, str]]  # Each file's bytes and name.
 
 
-def _read_pictures(arguments: Arguments, model: Model) -> _Pictures:
-    """Each file's bytes and name. What is wrong with one is reported before the model is loaded."""
-    pictures = [(read_bytes(path), printable(str(path))) for path in arguments.images]
-    if pictures:
-        if not (vision := choose_vision(model, arguments.placement.vision, TARGETS["cpu-portable"])):
-            raise StrataError(NO_TOWER)
-        for picture in pictures:
-            vision.reader.read(*picture).check()
-    return pictures
+def _with_tower(arguments: Arguments, model: Model, pictures: _Pictures) -> Arguments:
+    """The arguments with the tower named, so that the plan keeps it. A bad picture is refused before anything loads."""
+    options = arguments.placement.vision
+    if not (vision := choose_vision(model, options, TARGETS["cpu-portable"])):
+        raise StrataError(NO_TOWER)
+    for picture in pictures:
+        vision.reader.read(*picture).check()
+    options = replace(options, mmproj=Path(vision.tower.file.source))
+    return replace(arguments, placement=replace(arguments.placement, vision=options))
 
 
 def _question(text: str, num_pictures: int) -> dict[str, Any]:
@@ -167,8 +170,7 @@ def _showing(request: Request, pictures: _Pictures, engine: Engine) -> Request:
     """With the pictures in the places that its prompt has for them, all of which come before its boundaries."""
     if not pictures:
         return request
-    if not engine.images:
-        raise StrataError("There is no room for the vision tower. Give --mmproj FILE to see what it lacks.")
+    assert engine.images
     prompt, images = engine.images.expand(request.prompt, [engine.images.read(*picture) for picture in pictures])
     boundaries = [place + len(prompt) - len(request.prompt) for place in request.boundaries]
     return replace(request, prompt=prompt, images=images, boundaries=boundaries)

@@ -1,6 +1,5 @@
 """The plan: the sizes that memory allows, and the fastest split that fits them."""
 
-import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -8,6 +7,7 @@ from functools import cache, partial
 
 import numpy as np
 
+from strata.errors import StrataError
 from strata.main.drafting import DraftOptions
 from strata.main.drafting.layout import resolve_draft_layer
 from strata.main.planner.memory import MemoryMap, Needs, Overflow
@@ -16,12 +16,9 @@ from strata.main.planner.site import Cluster, Site
 from strata.main.planner.timing import Prediction, Timing
 from strata.main.vision.choice import Vision
 from strata.model.model import Model
-from strata.progress import ONCE
 from strata.worker.footprint import Footprint
 from strata.worker.options import StageConfig, StageOptions
-from strata.worker.sizing import MAX_POOL_BYTES, Ladder, highest, miss_rate, useful, warn_of_cap, weighed
-
-log = logging.getLogger(__name__)
+from strata.worker.sizing import AGENT_CONTEXT, MAX_POOL_BYTES, Ladder, highest, miss_rate, useful, weighed
 
 # Among splits that decode within this share of the best, the one that reads prompts fastest wins.
 _NEAR_BEST = 0.98
@@ -57,7 +54,7 @@ class PlannedStage:
 class Plan:
     """`drafting` names the draft layer, or has False for it. The times are 0, and `speed` None, unless measured.
 
-    `head_bytes` counts the draft layer and the vision tower too.
+    `head_bytes` counts the draft layer and the vision tower too. `warnings` are for whoever uses the plan to log.
     """
 
     model: Model
@@ -69,6 +66,7 @@ class Plan:
     head_s: float
     speed: Prediction | None
     vision: Vision | None = None
+    warnings: tuple[str, ...] = ()
 
     @property
     def num_workers(self) -> int:
@@ -81,20 +79,48 @@ def make_plan(
     options: StageOptions,
     drafting: DraftOptions,
     measure: Callable[[Cluster], Cluster] = lambda cluster: cluster,
+    vision: Vision | None = None,
 ) -> Plan:
     """`measure` adds the cluster's speeds, and is called only if several splits fit.
 
+    A vision tower that is not required is given up if the model, or an agent's context, fits only without it.
+    """
+    needs, found = Needs(model), resolve_draft_layer(model, drafting)
+    drafts = [*dict.fromkeys([found, found if drafting.mtp else replace(found, mtp=False)])]
+    if not vision:
+        return _fit(needs, cluster, options, drafts, measure)
+    seeing, enough = None, min(AGENT_CONTEXT, options.full_context(model.geometry.context_length))
+    try:
+        with_tower = replace(cluster, tower_bytes=vision.memory_bytes)
+        seeing = replace(_fit(needs, with_tower, options, drafts, measure), vision=vision)
+    except StrataError:
+        if vision.is_required:
+            raise
+    if seeing and (vision.is_required or seeing.config.max_context >= enough):
+        return seeing
+    plan = _fit(needs, cluster, options, drafts, measure)
+    return seeing if seeing and plan.config.max_context < enough else plan
+
+
+def _fit(
+    needs: Needs,
+    cluster: Cluster,
+    options: StageOptions,
+    drafts: list[DraftOptions],
+    measure: Callable[[Cluster], Cluster],
+) -> Plan:
+    """`drafts` are the ways to draft, best first.
+
     The split is the best for one sequence, or with `--batch` for that many together.
     """
-    warn_of_cap(options, model)
-    needs, is_gpu = Needs(model), all(site.target.is_gpu for site in cluster.sites if site.need != "if short")
+    model, is_gpu = needs.model, all(site.target.is_gpu for site in cluster.sites if site.need != "if short")
 
     def limited(rungs: Sequence[StageConfig]) -> list[StageConfig]:
         caps = {name: limit for name, limit in cluster.limits.items() if name not in options.given}
         return [*dict.fromkeys(c.resized({n: min(getattr(c, n), cap) for n, cap in caps.items()}) for c in rungs)]
 
     ladder = Ladder(options, model, is_gpu=is_gpu)
-    memory = _fit_needs(needs, cluster, limited(ladder.needs), options, drafting)
+    memory = _fit_needs(needs, cluster, limited(ladder.needs), options, drafts)
     if memory.num_splits > 1 and not cluster.head.speed:
         cluster = measure(cluster)
     under = cache(partial(MemoryMap, needs, cluster, drafting=memory.drafting, overflow=memory.overflow))
@@ -102,7 +128,6 @@ def make_plan(
     timing = Timing(model, memory, num_streams) if cluster.head.speed else None
     split = _fastest(memory, timing) if timing else memory.any_split
     assert split
-    _warn_of_full_disks(memory, split)
 
     # Extras move no layer, and leave half of what is spare to other programs.
     kept_bytes = memory.spare_bytes(split) / 2
@@ -115,22 +140,22 @@ def make_plan(
     # An expert cache takes all that is spare.
     is_full = memory.overflow is Overflow.HOST and memory.miss_rate > 0
     extras = limited([memory.config] if is_full else ladder.extras(memory.config))
-    return _plan(model, under(highest(extras, has_room)), split, timing)
+    plan = _plan(model, under(highest(extras, has_room)), split, timing)
+    return replace(plan, warnings=tuple(_full_disks(memory, split)))
 
 
 def _fit_needs(
-    needs: Needs, cluster: Cluster, rungs: list[StageConfig], options: StageOptions, drafting: DraftOptions
+    needs: Needs, cluster: Cluster, rungs: list[StageConfig], options: StageOptions, drafts: list[DraftOptions]
 ) -> MemoryMap:
     """The best rung that fits. Raises StrataError if none does.
 
     To keep an agent's context, it first caches experts, then gives up a draft layer that nobody asked for, and only
     then gives layers to the CPU.
     """
-    found, under = resolve_draft_layer(needs.model, drafting), cache(partial(MemoryMap, needs, cluster))
-    choices = dict.fromkeys([found, found if drafting.mtp else replace(found, mtp=False)])
-    ways = [(choice, overflow) for choice in choices for overflow in (Overflow.NOWHERE, Overflow.HOST)]
+    under = cache(partial(MemoryMap, needs, cluster))
+    ways = [(choice, overflow) for choice in drafts for overflow in (Overflow.NOWHERE, Overflow.HOST)]
     has_fallback = any(site.need == "if short" for site in cluster.sites)
-    ways += [(choice, Overflow.CPU) for choice in choices if has_fallback]
+    ways += [(choice, Overflow.CPU) for choice in drafts if has_fallback]
     for part in (useful(rungs), rungs):
         for choice, overflow in ways:
             if overflow is Overflow.HOST:
@@ -143,13 +168,13 @@ def _fit_needs(
     raise (cached if cached.any_split else under(rungs[0], drafting=ways[-1][0], overflow=ways[-1][1])).shortfall()
 
 
-def _warn_of_full_disks(memory: MemoryMap, split: Split) -> None:
+def _full_disks(memory: MemoryMap, split: Split) -> Iterator[str]:
     """A worker that could not keep one more layer may have left its share to a slower device."""
     for index, (site, (begin, end)) in enumerate(zip(memory.cluster.sites, split, strict=True)):
         over_bytes = memory.over_disk_bytes(index)
         is_full = over_bytes[max(begin - 1, 0), end] or over_bytes[begin, min(end + 1, len(over_bytes) - 1)]
         if site.disk and is_full and not site.layers:
-            log.warning("%s can take no more layers, since %s", site.label, site.disk.limit, extra=ONCE)
+            yield f"{site.label} can take no more layers, since {site.disk.limit}"
 
 
 def _with_draft_cache(under: Callable[..., MemoryMap], drafting: DraftOptions) -> DraftOptions:

@@ -1,21 +1,17 @@
 """The tower and the limits that the options leave to be chosen, and the memory that those take."""
 
-import logging
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from strata.device.device import device_bytes
 from strata.device.target import Target
-from strata.errors import StrataError, printable
+from strata.errors import StrataError
 from strata.main.vision.images import ImageReader
 from strata.main.vision.options import VisionOptions
 from strata.model.model import Model
 from strata.model.vision.layout import TowerLayout
 from strata.model.vision.mmproj import Tower, find_tower, open_tower, pad_token
-from strata.progress import ONCE
-
-log = logging.getLogger(__name__)
 
 _MIN_TOKENS = 64
 # The work grows with the square of the tokens. 4,096 hold a 2560 x 1600 screen, but would take a CPU minutes.
@@ -24,11 +20,15 @@ _GPU_MAX_TOKENS, _CPU_MAX_TOKENS = 4096, 1024
 
 @dataclass(frozen=True)
 class Vision:
-    """A model's tower for the head's target, with the reader that fits images to it."""
+    """A model's tower for the head's target, with the reader that fits images to it.
+
+    Unless it `is_required`, the planner may give it up.
+    """
 
     tower: Tower
     reader: ImageReader
     target: Target
+    is_required: bool
 
     def layout(self) -> TowerLayout:
         return TowerLayout(self.tower, self.target, self.reader.most_tokens)
@@ -47,13 +47,7 @@ def choose_vision(model: Model, options: VisionOptions, target: Target) -> Visio
         if options.mmproj:
             raise StrataError(f"No vision tower was found beside {model.file.source}. Name one with --mmproj FILE.")
         return None
-    if tower.name != model.name:
-        names = printable(Path(tower.file.source).name), tower.name, model.name
-        log.warning(
-            "%s calls itself %s, and the model %s; images will be misread unless they belong together",
-            *names,
-            extra=ONCE,
-        )
     usual = _GPU_MAX_TOKENS if target.is_gpu else _CPU_MAX_TOKENS
     max_tokens = options.max_tokens or max(usual, options.min_tokens or 0)
-    return Vision(tower, ImageReader(pad_id, options.min_tokens or min(_MIN_TOKENS, max_tokens), max_tokens), target)
+    reader = ImageReader(pad_id, options.min_tokens or min(_MIN_TOKENS, max_tokens), max_tokens)
+    return Vision(tower, reader, target, bool(options.mmproj))

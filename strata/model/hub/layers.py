@@ -8,7 +8,7 @@ import logging
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
-from functools import partial
+from functools import lru_cache, partial
 
 from strata.atomic_file import explaining_write_errors, write_atomically
 from strata.folders import CACHE_REMEDY, cache_folder
@@ -21,7 +21,7 @@ from strata.model.hub.names import parse_hub_name
 from strata.model.hub.remote import RemoteFile, open_remote
 from strata.model.hub.transfer import HubFile, Span, append_spans, held_bytes
 from strata.model.layer_cache import LayerCache
-from strata.progress import ONCE, progress_bar
+from strata.progress import progress_bar
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ def fetch_layers(layers: Sequence[Sequence[Tensor]], cache: LayerCache) -> tuple
     ordered = (sorted(tensors, key=_place) for tensors in layers)
     by_path = {cache.path(json.dumps([*map(_place, each)]).encode()): each for each in ordered}
     sizes = {path: sum(tensor.num_bytes for tensor in each) for path, each in by_path.items()}
-    say_busy = partial(log.info, "waiting for another process that is filling %s", cache.folder, extra=ONCE)
+    say_busy = lru_cache(partial(log.info, "waiting for another process that is filling %s", cache.folder))  # Once.
     with (
         cache.filling(sizes, say_busy) as held,
         progress_bar("Downloading layers", sum(sizes.values()), "B", sum(held)) as bar,

@@ -21,7 +21,6 @@ from strata.model.files.tensor import ModelFile
 from strata.model.hub.locate import companions_of, open_companion
 from strata.model.hub.names import VISION_TOWER
 from strata.model.model import Model
-from strata.progress import ONCE
 
 log = logging.getLogger(__name__)
 
@@ -152,7 +151,7 @@ def find_tower(model: Model) -> Tower | None:
         try:
             towers.append(open_tower(model, path))
         except StrataError as error:
-            log.warning("not reading images with %s: %s", printable(path.name), printable(str(error)), extra=ONCE)
+            log.warning("not reading images with %s: %s", printable(path.name), printable(str(error)))
 
     def rank(tower: Tower) -> tuple[bool, int]:
         return tower.name != model.name, (*_PREFERRED_TYPES, tower.matrix_type).index(tower.matrix_type)

@@ -1,6 +1,7 @@
 """Commands given a hub name fetch what they need, and nothing of a model that they would refuse."""
 
 import json
+import sys
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -66,6 +67,13 @@ def sidecar(spec):
     return changed(file, tensors={name: None for name in file.tensors if not name.startswith(kept)})
 
 
+def with_disk(free_bytes):
+    """What to start a command with, so that it finds so much free on every disk."""
+    patch = f"shutil.disk_usage = lambda path: types.SimpleNamespace(free={free_bytes})"
+    run = "del sys.argv[:3]; runpy.run_module('strata', run_name='__main__')"
+    return sys.executable, "-c", f"import runpy, shutil, sys, types; {patch}; {run}"
+
+
 def plan(name, *arguments):
     return json.loads(strata("plan", name, "--json", "--cards", "2xh100", *arguments).stdout)
 
@@ -111,21 +119,41 @@ def test_what_would_be_refused_is_not_downloaded(hub):
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
+        ((), "has 0.1 MiB for layers, after 1.00 GiB to spare. Free some space there"),
         (("--layer-cache-gib", 1e-5), "of layers. Raise the worker's --layer-cache-gib"),
         ((NAME, "--layer-cache-gib", 1e-5), "of layers. Raise the worker's --layer-cache-gib"),
         (("--kv", "int8"), "the worker has --kv int8"),
         (("--max-context", 64), "the worker has --max-context 64 and the main process --max-context 128"),
     ],
-    ids=["limit", "limit of one that fetches", "kv", "context"],
+    ids=["disk", "limit", "limit of one that fetches", "kv", "context"],
 )
 def test_what_a_worker_would_refuse_is_not_downloaded(hub, monkeypatch, flags, cause):
     hub.repos["owner/repo"] = {FILE: content(synthetic_model("llama-tiny"))}
     monkeypatch.setenv("STRATA_STAGE_TOKEN", "0123456789abcdef" * 3)
-    with started("worker", *flags, "--host", "127.0.0.1", "--port", 0, "--device", "cpu") as worker:
+    disk = with_disk(1 << 40 if flags else (1 << 30) + 100_000)
+    with started("worker", *flags, "--host", "127.0.0.1", "--port", 0, "--device", "cpu", prefix=disk) as worker:
         address = read_log_until(worker, "listening on").split()[-1]
         line = refusal("run", NAME, *ANSWER, "--max-context", 128, "--remote-stage", address)
     assert f"worker {address}: " in line and cause in line
     assert hub.sent[FILE] <= 2 * FIRST_READ_BYTES and not Path("hf/hub").exists()
+
+
+def test_convert_and_slice_fetch_no_weights_for_a_file_that_they_could_not_write(hub):
+    write_hf_folder(folder := Path("source"))
+    files = {path.name: path.read_bytes() for path in folder.iterdir()}
+    hub.repos = {"owner/tiny": files, "owner/unread": files | {"tokenizer.json": b"{}"}}
+    Path("tiny-Q8_0.gguf").write_bytes(b"mine")
+    assert "tiny-Q8_0.gguf exists" in refusal("convert", "owner/tiny")
+    assert "as a tokenizer" in refusal("convert", "owner/unread")
+    small = with_disk(int(1.5 * len(files["model.safetensors"])))
+    assert "give --out another path" in refusal("convert", "owner/tiny", "--type", "F32", prefix=small)
+    assert "model.safetensors" not in hub.sent
+
+    hub.repos["owner/repo"] = {FILE: (whole := content(synthetic_model("llama-tiny")))}
+    # There is room for the layers or for the slice, and not for both.
+    assert "give --out another path" in refusal("slice", NAME, "-o", "slice.gguf", prefix=with_disk(len(whole)))
+    assert "4 layers; Q8_0" in strata("doctor", NAME, "--device", "none").stdout
+    assert hub.sent[FILE] <= FIRST_READ_BYTES
 
 
 def test_a_name_brings_its_draft_layer_unless_that_is_unwanted_and_mtp_takes_a_name(hub):

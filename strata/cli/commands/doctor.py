@@ -19,8 +19,8 @@ from strata.measure.doctor.finding import Finding, failure, passed, warning
 from strata.measure.doctor.kernels import KernelChecks, driver_findings, memory_findings
 from strata.measure.doctor.links import link_findings
 from strata.measure.doctor.machine import Machine, folder_finding
-from strata.model.model import open_model
 from strata.model.ops.repack import MATRIX_TYPES
+from strata.model.slices import open_for_layers
 from strata.options import group, list_of, option, whole
 from strata.worker.options import StageOptions, model_operand
 
@@ -98,7 +98,7 @@ def _machine_findings(reserve_mib: int) -> Iterator[Finding]:
 def _model_findings(name: str, type_names: list[str]) -> Iterator[Finding]:
     """Adds the types of the model's matrices to `type_names`."""
     try:
-        model = open_model(name, whole=False)
+        model = open_for_layers(name)
     except StrataError as error:
         yield failure("the model does not open", str(error))
         return

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from strata.errors import StrataError
-from strata.folders import cache_folder
+from strata.folders import CACHE_REMEDY, cache_folder
 from strata.model.files.gguf_reader import open_gguf
 from strata.model.files.gguf_writer import write_gguf
 from strata.model.files.tensor import ModelFile
+from strata.model.hub.room import OUT_REMEDY, check_room
 from strata.model.layer_cache import LayerCache
+from strata.model.layer_files import layer_bytes
 from strata.model.slices import open_for_layers, slice_of, with_layers
 from strata.options import REQUIRED, group, option, switch
 from strata.worker.options import LayerRange, model_operand
@@ -31,6 +33,10 @@ def main(arguments: Arguments) -> None:
     model.check_layers(begin, end)
     _check_replaceable(arguments.out, model.file, arguments.force)
     cache = LayerCache(cache_folder("models") / "slicing", math.inf)
+    if model.file.is_preview:
+        num_bytes = sum(layer_bytes(model, index) for index in range(begin, end))
+        fetching = cache.folder, max(num_bytes - cache.held_bytes(), 0), CACHE_REMEDY
+        check_room(arguments.model, fetching, (arguments.out.parent, num_bytes, OUT_REMEDY))
     fetched = with_layers(model, begin, end, cache)
     write_gguf(slice_of(fetched, begin, end), arguments.out)
     for file in fetched.file.open_files:

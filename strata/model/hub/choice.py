@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from strata.errors import StrataError
+from strata.folders import CACHE_REMEDY, cache_folder
 from strata.model.files.gguf_reader import open_gguf
 from strata.model.files.preview import without_weights
 from strata.model.files.tensor import ModelFile
@@ -15,6 +16,7 @@ from strata.model.hub.llama_config import read_llama_config
 from strata.model.hub.names import COMPANIONS, Companion, HubName, choose_companion, choose_gguf, has_safetensors
 from strata.model.hub.remote import open_remote
 from strata.model.hub.revision import Revision, find_revision
+from strata.model.hub.room import OUT_REMEDY
 
 
 @dataclass(frozen=True)
@@ -41,10 +43,13 @@ class Choice:
         file = open_gguf(self.path) if self.is_downloaded else open_remote([*map(self.revision.file, self.names)])
         return replace(without_weights(file), companions=self.companions)
 
-    def download(self, preview: ModelFile | None) -> list[Path]:
-        """A `preview` of a folder says how much room its conversion will take."""
-        tensors = preview.tensors.values() if preview and self.is_converted else ()
-        return download(self.revision, self.names, sum(tensor.num_bytes for tensor in tensors))
+    def download(self, out: Path | None = None, type_name: str = "Q8_0") -> list[Path]:
+        """A folder's weights are fetched only if they can then be converted, to `out` or else into the cache."""
+        if self.is_downloaded or not self.is_converted:
+            return download(self.revision, self.names)
+        num_bytes = sum(tensor.num_bytes for tensor in preview_conversion(self.path, type_name).tensors.values())
+        need = (out.parent, num_bytes, OUT_REMEDY) if out else (cache_folder("models"), num_bytes, CACHE_REMEDY)
+        return download(self.revision, self.names, need)
 
 
 def choose(name: HubName, kind: Companion | None = None, *, weights_only: bool = False) -> Choice:

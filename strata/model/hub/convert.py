@@ -60,13 +60,13 @@ def convert(folder: Path, out: Path, type_name: str = "Q8_0", remedy: str = "cho
             _write(writer, partial, outputs)
 
 
-def preview_conversion(folder: Path) -> ModelFile:
-    """What the Q8_0 file will be, apart from any biases. It needs the folder's settings, and none of its weights."""
+def preview_conversion(folder: Path, type_name: str = "Q8_0") -> ModelFile:
+    """What the file will be, apart from any biases. It needs the folder's settings, and none of its weights."""
     config = read_llama_config(folder)
-    keys = {key: item.value for key, item in _writer_with_metadata(folder, config, "Q8_0").kv_data[0].items()}
+    keys = {key: item.value for key, item in _writer_with_metadata(folder, config, type_name).kv_data[0].items()}
     numbers = {key: np.array(v) for key, v in keys.items() if isinstance(v, list) and v and isinstance(v[0], int)}
     shapes = {f"{name}.weight": shape for _, name, shape in _modules(config)}
-    tensors = {name: blank_tensor(name, _type_for(s, TENSOR_TYPES["Q8_0"]), s) for name, s in shapes.items()}
+    tensors = {name: blank_tensor(name, _type_for(s, TENSOR_TYPES[type_name]), s) for name, s in shapes.items()}
     return ModelFile(str(folder), keys | numbers, tensors, is_preview=True)
 
 

@@ -13,11 +13,11 @@ from filelock import FileLock
 
 from strata.atomic_file import explaining_write_errors
 from strata.errors import StrataError, printable
-from strata.folders import CACHE_REMEDY, cache_folder
 from strata.model.hub.locking import taking_turns
 from strata.model.hub.remote import header_path
 from strata.model.hub.revision import Revision
-from strata.model.hub.transfer import HubFile, Span, append_spans, check_room, held_bytes
+from strata.model.hub.room import check_room
+from strata.model.hub.transfer import HubFile, Span, append_spans, held_bytes
 from strata.progress import progress_bar
 
 log = logging.getLogger(__name__)
@@ -27,14 +27,12 @@ _KEPT_S = 30 * 86400
 _READ_BYTES = 1 << 20
 
 
-def download(revision: Revision, names: Sequence[str], converted_bytes: int = 0) -> list[Path]:
-    """Those files, each checked against the hub's digest. The disk must also have room for `converted_bytes`."""
+def download(revision: Revision, names: Sequence[str], *other_needs: tuple[Path, int, str]) -> list[Path]:
+    """Those files, each checked against the hub's digest. The disks must also have room for `other_needs`."""
     files = [revision.file(name) for name in names if not os.path.exists(revision.path(name))]
     _remove_abandoned(revision, files)
     num_bytes = sum(f.size - held_bytes(_partial(revision, f)) for f in files if not held_bytes(_blob(revision, f)))
-    check_room(
-        revision.repo, (revision.home, num_bytes, _REMEDY), (cache_folder("models"), converted_bytes, CACHE_REMEDY)
-    )
+    check_room(revision.repo, (revision.home, num_bytes, _REMEDY), *other_needs)
     if num_bytes >= 1e7:
         log.info("downloading %.2f GB of %s to %s", num_bytes / 1e9, revision.repo, revision.home)
     for file in files:

@@ -10,7 +10,7 @@ import shutil
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from strata.atomic_file import explaining_write_errors, write_atomically
 from strata.errors import StrataError
@@ -19,6 +19,9 @@ from strata.model.files.gguf_reader import open_gguf
 from strata.model.files.tensor import ModelFile
 from strata.model.hub.hf_folder import SETTINGS_FILES, folder_title, weight_file_names
 from strata.model.hub.names import Companion, HubName, choose_gguf, has_safetensors, parse_hub_name
+
+if TYPE_CHECKING:
+    from strata.model.hub.choice import Choice
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -34,7 +37,11 @@ def locate_model(name: str, check: Check | None = None, kind: Companion | None =
 
     With `kind`, a hub name means that companion of a model. `check` is called only before a download.
     """
-    path = _locate(name, check, kind)
+    if not (path := _find(name, kind)):
+        choice = _choose(name, kind)
+        if check and not choice.is_downloaded:
+            check(choice.preview())
+        path = _download(name, choice, kind)
     if not path.is_dir():
         return path
     files = _list_files(path)
@@ -43,9 +50,9 @@ def locate_model(name: str, check: Check | None = None, kind: Companion | None =
     return path / choose_gguf(str(path), files)[0]
 
 
-def locate_folder(name: str) -> Path:
-    """The Hugging Face folder for `name`, downloaded first if it has to be."""
-    path = _locate(name, weights_only=True)
+def locate_folder(name: str, out: Path | None = None, type_name: str = "Q8_0") -> Path:
+    """The Hugging Face folder for `name`, downloaded first if it has to be. It is to be converted to `out`."""
+    path = _find(name) or _download(name, _choose(name, weights_only=True), out=out, type_name=type_name)
     if not path.is_dir():
         raise StrataError(f"{name} names a file; conversion takes a Hugging Face folder, or a name with safetensors")
     return path
@@ -59,10 +66,8 @@ def open_named(name: str, whole: bool = True, check: Check | None = None) -> Mod
 
 def preview_named(name: str, kind: Companion | None = None) -> ModelFile:
     """A preview, for which no weights are downloaded."""
-    if hub_name := pending_name(name, kind):
-        from strata.model.hub.choice import choose
-
-        return choose(hub_name, kind).preview()
+    if pending_name(name, kind):
+        return _choose(name, kind).preview()
     return replace(open_gguf(locate_model(name, kind=kind)) if kind else open_named(name), is_preview=True)
 
 
@@ -106,12 +111,15 @@ def _list_files(folder: Path) -> list[str]:
         raise StrataError(f"cannot read {folder}: {error.strerror}; check its permissions") from None
 
 
-def _locate(name: str, check: Check | None = None, kind: Companion | None = None, weights_only: bool = False) -> Path:
+def _find(name: str, kind: Companion | None = None) -> Path | None:
+    """The local path that `name` is, or that it was downloaded to."""
     path = Path(os.path.expanduser(name))
     if name and os.path.lexists(path):
         return path.absolute()
-    if record := _recall(name, kind):
-        return Path(record["path"])
+    return Path(record["path"]) if (record := _recall(name, kind)) else None
+
+
+def _choose(name: str, kind: Companion | None = None, weights_only: bool = False) -> "Choice":
     if (hub_name := hub_name_of(name)) is None:
         raise StrataError(
             f"the model {name!r} does not exist; give a GGUF file, a Hugging Face folder, or a hub name (OWNER/REPO)"
@@ -119,10 +127,13 @@ def _locate(name: str, check: Check | None = None, kind: Companion | None = None
 
     from strata.model.hub.choice import choose
 
-    choice, preview = choose(hub_name, kind, weights_only=weights_only), None
-    if check and not choice.is_downloaded:
-        check(preview := choice.preview())
-    files = [str(file) for file in choice.download(preview)]
+    return choose(hub_name, kind, weights_only=weights_only)
+
+
+def _download(
+    name: str, choice: "Choice", kind: Companion | None = None, out: Path | None = None, type_name: str = "Q8_0"
+) -> Path:
+    files = [str(file) for file in choice.download(out, type_name)]
     record = {"name": name, "path": str(choice.path), "files": files, "companions": choice.companions}
     with explaining_write_errors(cache_folder("models"), CACHE_REMEDY):
         write_atomically(record_path(name, kind), json.dumps(record).encode())

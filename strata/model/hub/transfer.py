@@ -6,8 +6,6 @@ The hub client's own download cannot serve: it starts an interrupted file anew, 
 import logging
 import os
 import re
-import shutil
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -110,19 +108,6 @@ def held_bytes(path: Path) -> int:
         return path.stat().st_size
     except OSError:
         return 0
-
-
-def check_room(what: str, *needs: tuple[Path, int, str]) -> None:
-    """Raise StrataError unless each folder's disk has room for so many bytes. The last item is the remedy."""
-    totals: Counter[int] = Counter()
-    for folder, num_bytes, remedy in needs:
-        nearest = next(path for path in (folder.absolute(), *folder.absolute().parents) if os.path.exists(path))
-        totals[disk := nearest.stat().st_dev] += num_bytes
-        if totals[disk] > (free_bytes := shutil.disk_usage(nearest).free):
-            raise StrataError(
-                f"{what} needs {totals[disk] / 1e9:,.2f} GB on the disk of {folder}, which has "
-                f"{free_bytes / 1e9:,.2f} GB free; free some space, or {remedy}"
-            )
 
 
 def first_line(error: Exception) -> str:

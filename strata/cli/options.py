@@ -60,4 +60,5 @@ def shapes_option(default: tuple[tuple[int, int], ...], help: str) -> Any:
         rows, _, length = text.partition("x")
         return whole(1, 2**21)(rows), whole(1, 2**18)(length)
 
+    help += "".join(f" ({rows}x{length})" for rows, length in default)
     return option(default, "--shapes", "ROWSxLENGTH,...", list_of(shape), help)

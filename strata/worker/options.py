@@ -11,7 +11,11 @@ from strata.options import MAX_CONTEXT, check_options, one_of, option, real, swi
 
 _RESERVE_MIB = 700
 # Intel's driver does not refuse what overfills a card. It spills to host memory, and can lock the PC.
-_ARC_RESERVE_MIB = 1500
+ARC_RESERVE_MIB = 1500
+# The most that fitting to memory chooses.
+FITTED_SLOTS, FITTED_CHECKPOINTS = 4, 32
+_LOOPBACK = "127.0.0.1"
+
 # The sizes of which a worker must have at least as much as the main process.
 LIMITS = "max_context", "num_slots", "num_checkpoints", "cache_tokens"
 
@@ -72,7 +76,9 @@ class StageOptions:
     max_context: int | None = option(
         None, "--max-context", "N", whole(1, MAX_CONTEXT), "prompt plus answer (the trained length, as memory allows)"
     )
-    num_slots: int | None = option(None, "--batch", "N", whole(1, 1024), "sequences at once (4, as memory allows)")
+    num_slots: int | None = option(
+        None, "--batch", "N", whole(1, 1024), f"sequences at once ({FITTED_SLOTS}, as memory allows)"
+    )
     prefill: int | None = option(None, "--prefill", "N", _prefill, "tokens in a prompt chunk (auto: 512 to 8192)")
     kv_type: str | None = option(
         None, "--kv", "TYPE", one_of(CELL_BYTES), f"of the KV cache: {', '.join(CELL_BYTES)} ({StageConfig.kv_type})"
@@ -82,10 +88,14 @@ class StageOptions:
         "--vram-reserve-mib",
         "N",
         whole(0),
-        f"device memory to leave free ({_RESERVE_MIB}, and {_ARC_RESERVE_MIB} on an Intel GPU)",
+        f"device memory to leave free ({_RESERVE_MIB}, and {ARC_RESERVE_MIB} on an Intel GPU)",
     )
     num_checkpoints: int | None = option(
-        None, "--prompt-cache", "N", whole(0, 1024), "checkpoints in the prefix cache (32, as memory allows)"
+        None,
+        "--prompt-cache",
+        "N",
+        whole(0, 1024),
+        f"prefix cache checkpoints ({FITTED_CHECKPOINTS}, as memory allows)",
     )
     cache_tokens: int | None = option(
         None,
@@ -124,7 +134,7 @@ class StageOptions:
     def reserve_mib_on(self, target: Target) -> int:
         if self.reserve_mib is not None:
             return self.reserve_mib
-        return _ARC_RESERVE_MIB if target.name == "intel-gpu" else _RESERVE_MIB
+        return ARC_RESERVE_MIB if target.name == "intel-gpu" else _RESERVE_MIB
 
     def over(self, config: StageConfig) -> StageConfig:
         return replace(config, **self.given)
@@ -132,7 +142,9 @@ class StageOptions:
 
 @dataclass(frozen=True)
 class DaemonOptions:
-    host: str | None = option(None, "--host", "HOST", str, "the address to listen on (127.0.0.1; with no MODEL, all)")
+    host: str | None = option(
+        None, "--host", "HOST", str, f"the address to listen on ({_LOOPBACK}; with no MODEL, all)"
+    )
     port: int = option(DEFAULT_PORT, "--port --stage-worker", "PORT", whole(0, 65535), "0 picks a free one")
     health_port: int | None = option(None, "--health-port", "PORT", whole(0, 65535), "serve gRPC health, without TLS")
     is_insecure: bool = switch("--insecure", "listen beyond loopback without credentials")
@@ -143,7 +155,7 @@ class DaemonOptions:
 
     @property
     def address(self) -> Address:
-        return Address("127.0.0.1" if self.host is None else self.host.removeprefix("[").removesuffix("]"), self.port)
+        return Address(_LOOPBACK if self.host is None else self.host.removeprefix("[").removesuffix("]"), self.port)
 
 
 @dataclass(frozen=True)

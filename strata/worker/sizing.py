@@ -15,7 +15,7 @@ from strata.device.target import Target
 from strata.model.files.geometry import positive
 from strata.model.model import Model
 from strata.worker.footprint import Footprint, Footprints
-from strata.worker.options import StageConfig, StageOptions
+from strata.worker.options import FITTED_CHECKPOINTS, FITTED_SLOTS, StageConfig, StageOptions
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +58,7 @@ class Ladder:
     def extras(self, config: StageConfig) -> list[StageConfig]:
         full_tokens = max((config.num_slots - 1) * config.max_context, _MIN_CACHE_TOKENS)
         steps = [("cache_tokens", count) for count in _growing(8192, full_tokens)]
-        steps[4:4] = [("num_checkpoints", count) for count in (24, 32) if config.num_checkpoints >= 16]
+        steps[4:4] = [("num_checkpoints", count) for count in (24, FITTED_CHECKPOINTS) if config.num_checkpoints >= 16]
         steps[6:6] = [("prefill", 4096)] * (self._has_experts and config.prefill == _USUAL_CHUNK)
         return self._climb(config, iter(steps))
 
@@ -66,7 +66,7 @@ class Ladder:
         beside = {
             AGENT_CONTEXT: [("num_checkpoints", 4)],
             32768: [("num_slots", 2), ("num_checkpoints", 8)],
-            65536: [("num_slots", 4), ("num_checkpoints", 16), *[("prefill", 1024)] * self._is_gpu],
+            65536: [("num_slots", FITTED_SLOTS), ("num_checkpoints", 16), *[("prefill", 1024)] * self._is_gpu],
             131072: [("prefill", _USUAL_CHUNK)] * self._is_gpu,
         }
         for context in _growing(8192, max(self._full_context, *beside)):

@@ -11,7 +11,7 @@ from strata.main.drafting import DraftOptions
 from strata.main.engine import Engine
 from strata.main.scheduling.inputs import check_tokens
 from strata.main.tokenizer import Tokenizer
-from strata.measure.dump import open_dump
+from strata.measure.dump import DEFAULT_EXTRA_ID, DEFAULT_TOP_K, open_dump
 from strata.model.model import Model
 from strata.options import REQUIRED, option, whole
 from strata.progress import progress_bar
@@ -24,7 +24,9 @@ class Arguments(EngineArguments):
     texts: tuple[Path, ...] = option((), "", "TEXT_FILE", Path, "texts to score", repeats=True)
     prompt_ids: Path | None = option(None, "--prompt-ids", "FILE", Path, "a JSON list of token ids, instead of texts")
     out: Path | None = option(None, "--out", "DUMP", Path, "the file to write; STRATA_LOGPOS names one to append to")
-    top_k: int = option(20, "--top-k", "K", whole(0), "likeliest tokens to list", variable="STRATA_LOGPOS_TOPK")
+    top_k: int = option(
+        DEFAULT_TOP_K, "--top-k", "K", whole(0), "likeliest tokens to list", variable="STRATA_LOGPOS_TOPK"
+    )
     ids: Path | None = option(
         None, "--ids", "BASELINE", Path, "also score the tokens that this dump lists", variable="STRATA_LOGPOS_IDS"
     )
@@ -32,7 +34,7 @@ class Arguments(EngineArguments):
         0, "--split-at", "N", whole(0), "write no rows for positions below N", variable="STRATA_LOGPOS_SPLIT_AT"
     )
     extra_id: int = option(
-        248046, "--extra-id", "ID", whole(0), "the token of columns 7 and 8", variable="STRATA_LOGPOS_EXTRA"
+        DEFAULT_EXTRA_ID, "--extra-id", "ID", whole(0), "the token of columns 7 and 8", variable="STRATA_LOGPOS_EXTRA"
     )
 
 

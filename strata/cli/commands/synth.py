@@ -5,15 +5,13 @@ from pathlib import Path
 
 from strata.cli.inputs import check_free
 from strata.model.files.gguf_writer import sparse_table_shards, write_gguf, write_with_sparse_table
-from strata.model.synth.presets import synthetic_model
+from strata.model.synth.presets import PRESETS, synthetic_model
 from strata.options import REQUIRED, option, switch
-
-_NAMES = "llama-tiny, llama-135m, llama-1b, llama-8b, flash-tiny or flash-next"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Arguments:
-    spec: str = option(REQUIRED, "", "NAME[,key=value...]", str, _NAMES)
+    spec: str = option(REQUIRED, "", "NAME[,key=value...]", str, ", ".join(PRESETS))
     out: Path = option(REQUIRED, "-o --out", "FILE", Path, "the file to write")
     force: bool = switch("--force", "replace FILE if it exists")
     sparse_table: bool = switch("--sparse-table", "put the n-gram table in a second shard, as zeros that take no disk")

@@ -13,10 +13,6 @@ from strata.model.model import Model
 from strata.model.vision.layout import TowerLayout
 from strata.model.vision.mmproj import Tower, find_tower, open_tower, pad_token
 
-_MIN_TOKENS = 64
-# The work grows with the square of the tokens. 4,096 hold a 2560 x 1600 screen, but would take a CPU minutes.
-_GPU_MAX_TOKENS, _CPU_MAX_TOKENS = 4096, 1024
-
 
 @dataclass(frozen=True)
 class Vision:
@@ -47,7 +43,4 @@ def choose_vision(model: Model, options: VisionOptions, target: Target) -> Visio
         if options.mmproj:
             raise StrataError(f"No vision tower was found beside {model.file.source}. Name one with --mmproj FILE.")
         return None
-    usual = _GPU_MAX_TOKENS if target.is_gpu else _CPU_MAX_TOKENS
-    max_tokens = options.max_tokens or max(usual, options.min_tokens or 0)
-    reader = ImageReader(pad_id, options.min_tokens or min(_MIN_TOKENS, max_tokens), max_tokens)
-    return Vision(tower, reader, target, bool(options.mmproj))
+    return Vision(tower, ImageReader(pad_id, *options.limits(target.is_gpu)), target, bool(options.mmproj))

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from strata.measure.doctor.finding import Finding, failure, passed, warning
+from strata.worker.options import ARC_RESERVE_MIB
 
 _INTEL, _NVIDIA = "0x8086", "0x10de"
 # The leading digits of the PCI ids of Arc's discrete cards.
 _ALCHEMIST, _BATTLEMAGE = "0x56", "0xe2"
 _SMALL_BAR_BYTES = 256 << 20
-_XE_RESERVE_MIB = 1500
 
 
 @dataclass(frozen=True)
@@ -59,11 +59,11 @@ class Machine:
             yield warning(
                 f"{name} has no Resizable BAR", "Turn on Above 4G Decoding and Resizable BAR in the firmware."
             )
-        if driver == "xe" and _is_arc(card) and self.reserve_mib < _XE_RESERVE_MIB:
+        if driver == "xe" and _is_arc(card) and self.reserve_mib < ARC_RESERVE_MIB:
             yield warning(
                 f"past its memory the xe driver does not refuse, but may hang the machine; {self.reserve_mib} MiB are "
                 "kept free",
-                f"Give --vram-reserve-mib {_XE_RESERVE_MIB}, and more if the card also drives a display.",
+                f"Give --vram-reserve-mib {ARC_RESERVE_MIB}, and more if the card also drives a display.",
             )
 
     def _intel_runtime(self) -> Iterator[Finding]:

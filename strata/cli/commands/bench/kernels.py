@@ -15,7 +15,7 @@ from strata.model.ops.repack import MATRIX_TYPES
 @dataclass(frozen=True, kw_only=True)
 class Arguments(DeviceArguments):
     types: tuple[str, ...] = types_option("of the matrices (all)")
-    shapes: tuple[tuple[int, int], ...] = shapes_option(((248320, 2560),), "(248320x2560)")
+    shapes: tuple[tuple[int, int], ...] = shapes_option(((248320, 2560),), "of the matrices")
     columns: tuple[int, ...] = columns_option()
 
 

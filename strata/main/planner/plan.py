@@ -13,7 +13,7 @@ from strata.main.drafting.layout import resolve_draft_layer
 from strata.main.planner.memory import MemoryMap, Needs, Overflow
 from strata.main.planner.search import Split, frontier
 from strata.main.planner.site import Cluster, Site
-from strata.main.planner.timing import Prediction, Timing
+from strata.main.planner.timing import CostModel, Prediction
 from strata.main.vision.choice import Vision
 from strata.model.model import Model
 from strata.worker.footprint import Footprint
@@ -125,7 +125,7 @@ def _fit(
         cluster = measure(cluster)
     under = cache(partial(MemoryMap, needs, cluster, drafting=memory.drafting, overflow=memory.overflow))
     memory, num_streams = under(memory.config), options.num_slots or 1
-    timing = Timing(model, memory, num_streams) if cluster.head.speed else None
+    timing = CostModel(model, memory, num_streams) if cluster.head.speed else None
     split = _fastest(memory, timing) if timing else memory.any_split
     assert split
 
@@ -191,7 +191,7 @@ def _with_draft_cache(under: Callable[..., MemoryMap], drafting: DraftOptions) -
     return shared if under(drafting=shared).num_splits else least.drafting
 
 
-def _fastest(memory: MemoryMap, timing: Timing) -> Split:
+def _fastest(memory: MemoryMap, timing: CostModel) -> Split:
     assert memory.any_split
     splits = dict.fromkeys([*_candidates(memory, timing), memory.any_split])
     speeds = {split: timing.predict(split) for split in splits if not memory.host_shortfall(split)}
@@ -205,7 +205,7 @@ def _fastest(memory: MemoryMap, timing: Timing) -> Split:
     return best
 
 
-def _candidates(memory: MemoryMap, timing: Timing) -> Iterator[Split]:
+def _candidates(memory: MemoryMap, timing: CostModel) -> Iterator[Split]:
     """Sequences travel in as many groups as there are stages in use, which is itself part of the choice."""
     cluster = memory.cluster
     widths = [timing.num_streams / count for count in range(1, min(timing.num_streams, len(cluster.sites)) + 1)]
@@ -219,7 +219,7 @@ def _candidates(memory: MemoryMap, timing: Timing) -> Iterator[Split]:
         yield from frontier(costs, loads)
 
 
-def _plan(model: Model, memory: MemoryMap, split: Split, timing: Timing | None) -> Plan:
+def _plan(model: Model, memory: MemoryMap, split: Split, timing: CostModel | None) -> Plan:
     stages = []
     for index, (site, (begin, end)) in enumerate(zip(memory.cluster.sites, split, strict=True)):
         if begin < end:

@@ -38,7 +38,7 @@ class Prediction:
     num_streams: int
 
 
-class Timing:
+class CostModel:
     """The times of a measured cluster that decodes `num_streams` sequences at once."""
 
     def __init__(self, model: Model, memory: MemoryMap, num_streams: int) -> None:

@@ -12,13 +12,13 @@ from strata.main.engine import Engine
 from strata.main.sampler import SamplingOptions
 from strata.main.stages.remote import RemoteStage
 from strata.main.stages.survey import measure_link
-from strata.measure.bench.model import Job
+from strata.measure.bench.model import Workload
 
 _GREEDY = SamplingOptions(temperature=0)
 
 
 @dataclass(frozen=True)
-class Hop:
+class HopTiming:
     """A worker and its link. The times are medians for a window of one row, and `link_ms` is all but the stage's.
 
     Shared memory has no `link_mbit_s`, since it is no limit.
@@ -36,7 +36,7 @@ class Hop:
 class LinkReport:
     """The limits are the prompt speeds that the slowest link and the slowest stage would each allow alone."""
 
-    hops: tuple[Hop, ...]
+    hops: tuple[HopTiming, ...]
     prompt_tok_s: float
     link_limit_tok_s: float | None
     stage_limit_tok_s: float
@@ -56,7 +56,7 @@ class LinkReport:
         ]
 
 
-def time_links(engine: Engine, job: Job, repeats: int) -> LinkReport:
+def time_links(engine: Engine, job: Workload, repeats: int) -> LinkReport:
     """Windows are timed between real passes, which leave the caches cold. A bare echo would flatter the link."""
     workers = [stage for stage in engine.pipeline.stages if isinstance(stage, RemoteStage)]
     if not workers:
@@ -68,7 +68,7 @@ def time_links(engine: Engine, job: Job, repeats: int) -> LinkReport:
         value_bytes = worker.options.value_bytes
         speed = None if worker.shares_memory else measure_link(str(worker.address), worker.options)
         hops.append(
-            Hop(
+            HopTiming(
                 address=str(worker.address),
                 bytes_in=worker.info.input_width * value_bytes,
                 bytes_out=worker.info.row_width * value_bytes,

@@ -13,7 +13,7 @@ from pathlib import Path
 from strata import host
 from strata.errors import StrataError
 from strata.main.planner.plan import Plan
-from strata.measure.bench.model import Contender, Job, Speed
+from strata.measure.bench.model import Contender, Throughput, Workload
 from strata.model.model import Model
 
 _LOOPBACK = "127.0.0.1"
@@ -40,17 +40,17 @@ def check_peer(program: Path, model: Model) -> None:
         raise StrataError(f"{program} is not a program. Give the path of llama.cpp's llama-bench.")
 
 
-def llama_bench(program: Path, model: Model, job: Job, flags: Sequence[str]) -> Contender:
+def llama_bench(program: Path, model: Model, job: Workload, flags: Sequence[str]) -> Contender:
     """llama.cpp on the same file, with a thread for each core."""
     sizes = "-p", str(job.prompt_tokens), "-n", str(job.decode_tokens), "-t", str(host.num_cores()), "-r", "1"
     command = [str(program.absolute()), "-m", model.file.source, *sizes, *flags, "-o", "json"]
 
-    def run() -> Speed:
+    def run() -> Throughput:
         environment = host.environment_with_libraries(program.absolute().parent)
         done = subprocess.run(command, capture_output=True, text=True, errors="replace", env=environment, check=False)
         try:
             prompt, decode = json.loads(done.stdout)
-            return Speed(prompt["avg_ts"], decode["avg_ts"])
+            return Throughput(prompt["avg_ts"], decode["avg_ts"])
         except (ValueError, KeyError, TypeError):
             raise StrataError(f"{program} gave no result ({done.stderr.strip()[-300:]!r}). Try it alone.") from None
 

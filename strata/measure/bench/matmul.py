@@ -41,7 +41,7 @@ class Bandwidth:
 
 
 @dataclass(frozen=True)
-class Timing:
+class MatmulTiming:
     """`gb_s` counts the weights' bytes, and `error` is relative to float64 on the same rounded inputs."""
 
     weight_type: str
@@ -92,7 +92,7 @@ def measure_bandwidth(device: Device) -> Bandwidth:
 
 def time_matrix(
     device: Device, weight_type: str, shape: tuple[int, int], widths: Sequence[int], repeats: int
-) -> Iterator[Timing]:
+) -> Iterator[MatmulTiming]:
     tensor = random_tensor("weights", weight_type, shape, 0, shape[1] ** -0.5)
     blocks = [_block(device.target, tensor) for _ in range(min(-(-_ROTATED_BYTES // tensor.num_bytes), _MAX_COPIES))]
     work = Workspace(device.target, shape[1], max(widths))
@@ -115,7 +115,7 @@ def time_matrix(
         time_s, speeds = median(rounds) / len(pairs), [tensor.num_bytes * len(pairs) / taken / 1e9 for taken in rounds]
         found = device.read(products, np.empty((width, blocks[0].projection.num_outputs), np.float32))
         error = np.linalg.norm(found[:, first_checked : shape[0]] - expected[:width]) / np.linalg.norm(expected[:width])
-        yield Timing(weight_type, shape, width, time_s * 1e6, median(speeds), float(error), speeds)
+        yield MatmulTiming(weight_type, shape, width, time_s * 1e6, median(speeds), float(error), speeds)
 
 
 def _block(target: Target, tensor: Tensor) -> NormedProjection:

@@ -12,7 +12,7 @@ from strata.progress import progress_bar
 
 
 @dataclass(frozen=True)
-class Job:
+class Workload:
     """As in llama-bench: a prompt of random tokens and a run of decoding, each from an empty context."""
 
     prompt_tokens: int
@@ -24,15 +24,15 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Speed:
+class Throughput:
     prompt_tok_s: float
     decode_tok_s: float
 
 
-Contender = Callable[[], Speed]
+Contender = Callable[[], Throughput]
 
 
-def engine_contender(engine: Engine, job: Job) -> Contender:
+def engine_contender(engine: Engine, job: Workload) -> Contender:
     """Times include the embedding, the link, the head and a greedy pick. The engine is warmed up first."""
     prompt = np.random.default_rng(0).integers(engine.model.geometry.vocab_size, size=job.prompt_tokens).tolist()
 
@@ -42,13 +42,13 @@ def engine_contender(engine: Engine, job: Job) -> Contender:
         return time.perf_counter() - start
 
     seconds(prompt, 2)
-    return lambda: Speed(
+    return lambda: Throughput(
         job.prompt_tokens / seconds(prompt, 1), job.decode_tokens / seconds(prompt[:1], job.decode_tokens)
     )
 
 
-def interleave(contenders: Mapping[str, Contender], num_rounds: int) -> dict[str, list[Speed]]:
-    speeds: dict[str, list[Speed]] = {name: [] for name in contenders}
+def interleave(contenders: Mapping[str, Contender], num_rounds: int) -> dict[str, list[Throughput]]:
+    speeds: dict[str, list[Throughput]] = {name: [] for name in contenders}
     with progress_bar("bench", num_rounds * len(contenders), "run") as bar:
         for _ in range(num_rounds):
             for name, contender in contenders.items():

@@ -11,7 +11,7 @@ from strata.main.engine import Engine
 from strata.main.placement import Placement
 from strata.main.request import Request
 from strata.main.sampler import SamplingOptions
-from strata.measure.bench.model import Job
+from strata.measure.bench.model import Workload
 from strata.model.model import Model
 from strata.worker.options import StageConfig, StageOptions
 
@@ -31,7 +31,7 @@ class Growth:
     host_mib: float
 
 
-def measure(model: Model, usual: Placement, job: Job, repeats: int) -> Iterator[Growth]:
+def measure(model: Model, usual: Placement, job: Workload, repeats: int) -> Iterator[Growth]:
     """Every case has the context that the long prompt needs, so that each differs from the first in one way."""
     config = replace(usual.stage.over(StageConfig()), max_context=FACTOR * job.prompt_tokens + job.decode_tokens + 1)
     stage = replace(StageOptions.of(config), reserve_mib=usual.stage.reserve_mib)
@@ -58,7 +58,7 @@ def measure(model: Model, usual: Placement, job: Job, repeats: int) -> Iterator[
         yield Growth(name, load_s, prompt_ms, decode_ms, stage_bytes / _MIB, host_bytes / _MIB)
 
 
-def _round(engine: Engine, job: Job) -> tuple[float, float]:
+def _round(engine: Engine, job: Workload) -> tuple[float, float]:
     """Every slot reads a prompt of its own, and goes on from it by sampling."""
     before, vocabulary = engine.status(), range(engine.model.geometry.vocab_size)
     requests = [

@@ -24,12 +24,12 @@ def main(arguments: Arguments) -> None:
     for name, shape in cases:
         matmul.check_case(name, shape)
 
-    def timings() -> Iterator[matmul.Timing]:
+    def timings() -> Iterator[matmul.MatmulTiming]:
         for name, shape in cases:
             with closing(open_device(arguments.device)) as device:
                 yield from matmul.time_matrix(device, name, shape, arguments.columns, arguments.repeats)
 
-    def line(timing: matmul.Timing, bandwidth: Bandwidth) -> str:
+    def line(timing: matmul.MatmulTiming, bandwidth: Bandwidth) -> str:
         return (
             f"{timing.weight_type:8}{'x'.join(map(str, timing.shape)):>14}{timing.columns:9}{timing.time_us:11.1f}"
             f"{timing.gb_s:9.1f}{timing.gb_s / bandwidth.read_gb_s:9.0%}"

@@ -6,7 +6,7 @@ from typing import Any
 from strata.cli.options import EngineArguments, json_switch
 from strata.errors import StrataError
 from strata.main.engine import Engine
-from strata.measure.bench.model import Job
+from strata.measure.bench.model import Workload
 from strata.options import list_of, option, real, whole
 
 
@@ -22,8 +22,8 @@ class JobArguments(EngineArguments, RoundArguments):
     decode_tokens: int = option(256, "-n --decode-tokens", "N", whole(1), "tokens to decode")
 
     @property
-    def job(self) -> Job:
-        return Job(self.prompt_tokens, self.decode_tokens)
+    def job(self) -> Workload:
+        return Workload(self.prompt_tokens, self.decode_tokens)
 
     def open_engine_for(self, context: int) -> Engine:
         model = self.open_model()

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from strata.main.api.errors import ApiError
-from strata.main.api.formats.tools import Offer, Target
+from strata.main.api.formats.tools import ClientTool, ToolOffer
 from strata.main.api.query import SCHEMA_INSTRUCTIONS, Effort, Json, Message, Preamble, Tool, ToolChoice, to_json
 
 HIDDEN_THINKING = "[Thinking was here, encrypted for another model.]"
@@ -46,13 +46,13 @@ class History:
         self.left_out: set[str] = set()
         self._has_begun = False
         self._effort, self._schema = self._first_effort, self._first_schema = effort, schema
-        self._offers: dict[str, Offer] = {}
+        self._offers: dict[str, ToolOffer] = {}
         self._active: dict[str, Tool] = {}
         self._listed: dict[str, Tool] = {}  # At the head.
         self._shown: dict[str, Tool] = {}  # There or later.
 
     @property
-    def targets(self) -> dict[str, Target]:
+    def targets(self) -> dict[str, ClientTool]:
         return {name: offer.target for name, offer in self._offers.items()}
 
     def append(self, message: Message) -> None:
@@ -68,7 +68,7 @@ class History:
         self.messages = self.messages[: next((i for i, m in enumerate(self.messages) if m.role != "system"), None)]
         self._listed, self._shown = dict(self._active), dict(self._active)
 
-    def declare(self, offers: Iterable[Offer]) -> str:
+    def declare(self, offers: Iterable[ToolOffer]) -> str:
         """Take in tools, and load those that are not deferred. Like the next two, it returns what to tell the model."""
         offers = list(offers)
         named = {offer.tool.name: offer for offer in offers}

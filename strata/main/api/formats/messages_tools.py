@@ -10,7 +10,7 @@ from typing import Literal
 from strata.main.api.errors import ApiError
 from strata.main.api.formats.fields import Fields, ToolName
 from strata.main.api.formats.history import History
-from strata.main.api.formats.tools import BUILT_IN, Offer, Target, check_callers, described, refuse_tool
+from strata.main.api.formats.tools import BUILT_IN, ClientTool, ToolOffer, check_callers, described, refuse_tool
 from strata.main.api.query import Json, ToolChoice, declare, to_json
 
 _VERSION = re.compile(r"_\d{8}$")
@@ -36,7 +36,7 @@ class MessagesTool(Fields):
     def kind(self) -> str:
         return _VERSION.sub("", self.type)
 
-    def offer(self) -> Offer:
+    def offer(self) -> ToolOffer:
         description, schema = self.description, self.input_schema
         if self.kind in _BUILT_IN:
             # The editor's first versions have another name, and other commands.
@@ -51,10 +51,12 @@ class MessagesTool(Fields):
             f"A wait lasts up to {self.max_wait_seconds} seconds." if self.max_wait_seconds else None,
             *(f"Example: {to_json(example)}" for example in self.input_examples),
         )
-        return Offer(declare(self.name, description, schema, self.strict), Target(self.name), self.defer_loading)
+        return ToolOffer(
+            declare(self.name, description, schema, self.strict), ClientTool(self.name), self.defer_loading
+        )
 
 
-def offers_of(tools: Sequence[MessagesTool], history: History) -> list[Offer]:
+def offers_of(tools: Sequence[MessagesTool], history: History) -> list[ToolOffer]:
     """Those that Anthropic's servers would run are left out."""
     history.left_out |= {tool.kind for tool in tools if tool.kind in _HOSTED}
     return [tool.offer() for tool in tools if tool.kind not in _HOSTED]

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from strata.main.api.errors import OVERFLOW, ApiError
-from strata.main.api.formats.tools import BUILT_IN, Target, custom_input, fits
+from strata.main.api.formats.tools import BUILT_IN, ClientTool, custom_input, fits
 from strata.main.api.formats.writer import Event, logprob_entry, new_id
 from strata.main.api.query import Json, read_arguments
 from strata.main.api.reply.parts import Arguments, CallEnd, CallStart, Delta, End, Score, Text, Thought, Usage
@@ -34,7 +34,9 @@ class ResponsesWriter:
     A client that asks for a summary of the reasoning shows nothing else of it, so it gets all of it as that.
     """
 
-    def __init__(self, settings: Json, targets: Mapping[str, Target], wants_summary: bool, is_warming: bool) -> None:
+    def __init__(
+        self, settings: Json, targets: Mapping[str, ClientTool], wants_summary: bool, is_warming: bool
+    ) -> None:
         self._is_warming = is_warming
         self._targets, self._thought_kind = targets, _SUMMARY if wants_summary else _REASONING
         self._items: list[Json] = []
@@ -44,7 +46,7 @@ class ResponsesWriter:
         self._numbers = itertools.count()
         # The kind of the open item, if that is of text; the tool and the arguments so far, of the latest call.
         self._text_kind: _TextKind | None = None
-        self._target, self._arguments = Target(""), ""
+        self._target, self._arguments = ClientTool(""), ""
         self._unsent_logprobs: list[Json] = []
 
     def _event(self, name: str, /, **fields: Any) -> Json:
@@ -74,7 +76,7 @@ class ResponsesWriter:
             case Text(text):
                 yield from self._extend(_ANSWER, text, logprobs=logprobs)
             case CallStart(name):
-                self._target, self._arguments = self._targets.get(name, Target(name)), ""
+                self._target, self._arguments = self._targets.get(name, ClientTool(name)), ""
                 if self._target.kind == "function":
                     yield from self._begin_call()
             case Arguments(text):

@@ -12,9 +12,9 @@ from strata.main.api.formats.fields import Fields, ToolName
 from strata.main.api.formats.history import History
 from strata.main.api.formats.tools import (
     BUILT_IN,
+    ClientTool,
     Kind,
-    Offer,
-    Target,
+    ToolOffer,
     check_callers,
     custom_tool,
     described,
@@ -52,7 +52,7 @@ class ResponsesTool(Fields):
     environment: str | _Environment = _Environment()
     tools: list["ResponsesTool"] = []
 
-    def offers(self, left_out: set[str], group: "ResponsesTool | None" = None) -> Iterator[Offer]:
+    def offers(self, left_out: set[str], group: "ResponsesTool | None" = None) -> Iterator[ToolOffer]:
         """The kind of a tool that OpenAI's servers would run goes into `left_out` instead."""
         namespace, place = group.name if group else "", self.environment
         is_local = isinstance(place, _Environment) and place.type == "local"
@@ -84,11 +84,11 @@ class ResponsesTool(Fields):
             skills = to_json(place.skills) if isinstance(place, _Environment) and place.skills else None
             description = described(description or usual, skills and f"Read a skill's files to use it: {skills}")
             tool = declare(self.type, description, self.parameters or schema)
-        target = Target(self.name or self.type, namespace, cast(Kind, self.type))
-        yield Offer(tool, target, self.defer_loading or bool(group and group.defer_loading))
+        target = ClientTool(self.name or self.type, namespace, cast(Kind, self.type))
+        yield ToolOffer(tool, target, self.defer_loading or bool(group and group.defer_loading))
 
 
-def offers_of(tools: Sequence[ResponsesTool], history: History) -> list[Offer]:
+def offers_of(tools: Sequence[ResponsesTool], history: History) -> list[ToolOffer]:
     return [offer for tool in tools for offer in tool.offers(history.left_out)]
 
 

@@ -9,7 +9,7 @@ from strata.main.api.query import Json, Tool, declare, read_arguments, to_json
 Kind = Literal["function", "custom", "tool_search", "local_shell", "shell", "apply_patch"]
 
 
-class Target(NamedTuple):
+class ClientTool(NamedTuple):
     """A tool as the client knows it."""
 
     name: str
@@ -18,11 +18,11 @@ class Target(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Offer:
+class ToolOffer:
     """A tool that a client declares. A deferred one stays out of the prompt until the conversation loads it."""
 
     tool: Tool
-    target: Target
+    target: ClientTool
     is_deferred: bool = False
 
 

@@ -1,1 +1,1 @@
-"""Benchmarks, log-probability dumps, KL and synthetic models."""
+"""Benchmarks, the doctor's checks, float64 references, log-probability dumps and KL."""

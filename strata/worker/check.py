@@ -7,7 +7,7 @@ import numpy as np
 
 from strata.device.cache import compile_kernels
 from strata.device.device import Device
-from strata.device.plan import Kernel, buffers_of, kernels_of
+from strata.device.plan import Kernel, Launch, buffers_of, kernels_of
 from strata.device.target import Target
 from strata.errors import StrataError
 from strata.kernels.sizes import BLOCK
@@ -47,17 +47,22 @@ def checked_kernels(model: Model, target: Target, begin: int, end: int, prefill:
 
 def product_kernels(target: Target, tensors: Iterable[Tensor], widths: Sequence[int]) -> list[Kernel]:
     """Those that `product_errors` runs."""
-    return kernels_of(chain(*(product.all_launches for product in _products(target, tensors, widths))))
+    products = [_Product(target, tensor, widths) for tensor in tensors]
+    return kernels_of(chain(*(product.all_launches for product in products)))
 
 
 def product_errors(device: Device, tensors: Iterable[Tensor], widths: Sequence[int]) -> dict[tuple[str, int], float]:
     """By type and number of rows, the worst row's error relative to float64. It is NaN if a result is."""
-    products = _products(device.target, tensors, widths)
-    launches = list(chain(*(product.all_launches for product in products)))
+    products = [_Product(device.target, tensor, widths) for tensor in tensors]
+    load_launches(device, list(chain(*(product.all_launches for product in products))))
+    return {(p.tensor.type.name, width): p.error(device, width) for p in products for width in widths}
+
+
+def load_launches(device: Device, launches: Sequence[Launch]) -> None:
+    """Compile and load all that they need, so that any plan can be prepared of them."""
     compile_kernels(device.target, kernels_of(launches))
     device.build(kernels_of(launches))
     device.load(buffers_of(launches))
-    return {(p.tensor.type.name, width): p.error(device, width) for p in products for width in widths}
 
 
 def dense_matrices(tensors: Iterable[Tensor]) -> list[Tensor]:
@@ -80,6 +85,15 @@ def normed_product(target: Target, tensor: Tensor) -> NormedProjection:
     return NormedProjection(np.ones(tensor.shape[1], np.float32), 0.0, Projection(target, [PaddedRows.whole(tensor)]))
 
 
+def exact_case(tensor: Tensor, width: int, first_row: int = 0) -> tuple[np.ndarray, np.ndarray]:
+    """`width` rows for a `normed_product`, and its result in float64 from the matrix's `first_row` on."""
+    # Whole numbers up to 127, with 127 in every block, pass through the rounding to int8 unchanged.
+    x = np.random.default_rng(width).integers(-127, 128, (width, tensor.shape[1])).astype(np.float64)
+    x[:, ::BLOCK] = 127
+    normed = x / np.sqrt(np.mean(x * x, axis=1, keepdims=True))
+    return x.astype(np.float32), normed @ decode_rows(tensor, first_row, tensor.num_rows).T
+
+
 class _Product:
     def __init__(self, target: Target, tensor: Tensor, widths: Sequence[int]) -> None:
         self.tensor, self._block = tensor, normed_product(target, tensor)
@@ -89,23 +103,15 @@ class _Product:
         self.all_launches = list(chain(*self._launches.values()))
 
     def error(self, device: Device, width: int) -> float:
-        num_outputs, length = self.tensor.shape
-        # Whole numbers up to 127, with 127 in every block, pass through the rounding to int8 unchanged.
-        x = np.random.default_rng(width).integers(-127, 128, (width, length)).astype(np.float64)
-        x[:, ::BLOCK] = 127
-        self._work.upload(device, x.astype(np.float32))
+        x, expected = exact_case(self.tensor, width)
+        self._work.upload(device, x)
         replay = device.prepare(self._launches[width])
         replay()
         found = device.read(self._result, np.empty((width, self._block.projection.num_outputs), np.float32))
-        expected = x / np.sqrt(np.mean(x * x, axis=1, keepdims=True)) @ decode_rows(self.tensor, 0, num_outputs).T
         if not np.isfinite(expected).all():
             raise StrataError(f"The tensor {self.tensor.name} holds values that are not finite. Download it again.")
         size = np.maximum(np.linalg.norm(expected, axis=1), np.finfo(np.float32).tiny)
-        return float(np.max(np.linalg.norm(found[:, :num_outputs] - expected, axis=1) / size))
-
-
-def _products(target: Target, tensors: Iterable[Tensor], widths: Sequence[int]) -> list[_Product]:
-    return [_Product(target, tensor, widths) for tensor in tensors]
+        return float(np.max(np.linalg.norm(found[:, : self.tensor.num_rows] - expected, axis=1) / size))
 
 
 def _widths(prefill: int) -> list[int]:

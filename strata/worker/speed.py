@@ -9,14 +9,13 @@ from itertools import chain
 
 import numpy as np
 
-from strata.device.cache import compile_kernels
 from strata.device.choice import open_device
 from strata.device.device import Device
-from strata.device.plan import Buffer, Kernel, buffers_of, kernels_of
+from strata.device.plan import Buffer, Kernel, kernels_of
 from strata.device.target import Target
 from strata.model.model import Model
 from strata.model.ops.workspace import Workspace
-from strata.worker.check import dense_matrices, normed_product
+from strata.worker.check import dense_matrices, load_launches, normed_product
 
 WINDOW_ROWS, CHUNK_ROWS = 8, 64
 # More than a cache holds.
@@ -86,8 +85,7 @@ class _Probe:
         self.all_launches = list(chain(self._sliver, *self._plans.values()))
 
     def measure(self, device: Device) -> Speed:
-        compile_kernels(device.target, kernels_of(self.all_launches))
-        device.load(buffers_of(self.all_launches))
+        load_launches(device, self.all_launches)
         rows = np.random.default_rng(0).standard_normal((self._chunk_rows, self._tensor.shape[1]), np.float32)
         self._work.upload(device, rows[:1])
         idle = self._sliver * (_NUM_LAUNCHES // len(self._sliver))

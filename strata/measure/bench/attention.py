@@ -10,7 +10,6 @@ from statistics import median
 
 import numpy as np
 
-from strata.device.cache import compile_kernels
 from strata.device.device import Device
 from strata.device.plan import Kernel, Launch, buffers_of, kernels_of
 from strata.device.target import Target
@@ -27,6 +26,7 @@ from strata.model.ops.linear import Projection
 from strata.model.ops.repack import PaddedRows
 from strata.model.ops.workspace import Workspace
 from strata.model.synth.random_weights import random_tensor
+from strata.worker.check import load_launches
 from strata.worker.states import SlotStates
 
 # The hidden row is narrow, since no matrix is timed.
@@ -116,8 +116,7 @@ def time_attention(
     layers = _Layers(device.target, case, count)
     launches = layers.timed + layers.filling
     device.check_room(buffers_of(launches), 0)
-    compile_kernels(device.target, kernels_of(launches))
-    device.load(buffers_of(launches))
+    load_launches(device, launches)
     device.write(layers.products, np.random.default_rng(0).standard_normal(layers.products_shape, np.float32))
     fill, length = device.prepare(layers.filling), 0
     for context in contexts:

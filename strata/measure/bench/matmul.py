@@ -13,15 +13,13 @@ from strata.device.device import Device
 from strata.device.plan import Arguments, Buffer, Kernel, Launch, buffers_of, kernels_of
 from strata.device.target import Target
 from strata.errors import StrataError
-from strata.kernels.sizes import BLOCK, LANES
-from strata.model.blocks.dense import NormedProjection
-from strata.model.files.tensor import Tensor
-from strata.model.files.tensor_types import TENSOR_TYPES, decode_rows
-from strata.model.ops.linear import Projection
-from strata.model.ops.repack import MATRIX_TYPES, PaddedRows
+from strata.kernels.sizes import LANES
+from strata.model.files.tensor_types import TENSOR_TYPES
+from strata.model.ops.repack import MATRIX_TYPES
 from strata.model.ops.tiling import plan_widths
 from strata.model.ops.workspace import Workspace
 from strata.model.synth.random_weights import random_tensor
+from strata.worker.check import exact_case, load_launches, normed_product
 
 REPORTED_LENGTHS = 2560, 6144
 _ROTATED_BYTES = 512 << 20
@@ -69,7 +67,7 @@ def timed_kernels(
         # A matrix of few rows may have a tiling of its own.
         for shape in product((LANES, 1 << 16), lengths):
             check_case(weight_type, shape)
-            block = _block(target, random_tensor("weights", weight_type, shape, 0, 1.0))
+            block = normed_product(target, random_tensor("weights", weight_type, shape, 0, 1.0))
             launches += [block.launches(Workspace(target, shape[1], width), width) for width in plan_widths(512)]
     return [_READ, *kernels_of(chain(*launches))]
 
@@ -94,20 +92,17 @@ def time_matrix(
     device: Device, weight_type: str, shape: tuple[int, int], widths: Sequence[int], repeats: int
 ) -> Iterator[MatmulTiming]:
     tensor = random_tensor("weights", weight_type, shape, 0, shape[1] ** -0.5)
-    blocks = [_block(device.target, tensor) for _ in range(min(-(-_ROTATED_BYTES // tensor.num_bytes), _MAX_COPIES))]
+    num_copies = min(-(-_ROTATED_BYTES // tensor.num_bytes), _MAX_COPIES)
+    blocks = [normed_product(device.target, tensor) for _ in range(num_copies)]
     work = Workspace(device.target, shape[1], max(widths))
     plans = {width: [list(block.launches(work, width)) for block in blocks] for width in widths}
     products = work.products(blocks[0].projection, max(widths))
     launches = list(chain(*chain(*plans.values())))
     device.check_room(buffers_of(launches), 0)
-    compile_kernels(device.target, kernels_of(launches))
-    device.load(buffers_of(launches))
+    load_launches(device, launches)
 
-    # Whole numbers up to 127, with 127 in every block, pass through the rounding to int8 unchanged.
-    x = np.random.default_rng(0).integers(-127, 128, (max(widths), shape[1])).astype(np.float64)
-    x[:, ::BLOCK] = 127
     first_checked = max(shape[0] - _CHECKED_ROWS, 0)
-    expected = (x / np.sqrt((x**2).mean(1, keepdims=True))) @ decode_rows(tensor, first_checked, shape[0]).T
+    x, expected = exact_case(tensor, max(widths), first_checked)
     for width, pairs in plans.items():
         work.upload(device, x[:width])
         device.prepare([pairs[0][0]])()
@@ -116,11 +111,6 @@ def time_matrix(
         found = device.read(products, np.empty((width, blocks[0].projection.num_outputs), np.float32))
         error = np.linalg.norm(found[:, first_checked : shape[0]] - expected[:width]) / np.linalg.norm(expected[:width])
         yield MatmulTiming(weight_type, shape, width, time_s * 1e6, median(speeds), float(error), speeds)
-
-
-def _block(target: Target, tensor: Tensor) -> NormedProjection:
-    gain = np.ones(tensor.shape[1], np.float32)
-    return NormedProjection(gain, 0.0, Projection(target, [PaddedRows.whole(tensor)]))
 
 
 def seconds(device: Device, queue_work: Callable[[], None], repeats: int) -> list[float]:

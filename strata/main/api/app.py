@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from importlib.resources import files
@@ -13,6 +13,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
+from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from strata.errors import StrataError, printable
@@ -22,7 +23,7 @@ from strata.main.api.errors import ApiError, as_api_error
 from strata.main.api.exchange import Exchange, send_json
 from strata.main.api.formats.chat_completions import ChatBody
 from strata.main.api.formats.completions import CompletionBody
-from strata.main.api.formats.fields import Body, Fields
+from strata.main.api.formats.fields import Fields
 from strata.main.api.formats.messages import MessagesBody
 from strata.main.api.formats.responses import ResponsesBody
 from strata.main.api.metrics import CountResponses
@@ -32,12 +33,11 @@ from strata.main.api.service import Service
 
 log = logging.getLogger(__name__)
 
-_Endpoint = Callable[[Request], Awaitable[Response]]
 
 _CHUNK_BYTES = 256 << 10
 _MEDIA_TYPES = {"html": "text/html", "css": "text/css", "svg": "image/svg+xml", "js": "text/javascript"}
 _PAGE = {
-    "/" if kind == "html" else f"/page/{file.name}": (file.name, media_type)
+    "/" if kind == "html" else f"/page/{file.name}": (file, media_type)
     for file in (files(__package__) / "page").iterdir()
     for kind, media_type in _MEDIA_TYPES.items()
     if file.name.endswith(f".{kind}")
@@ -55,29 +55,36 @@ def create_app(service: Service, is_loopback: bool) -> ASGIApp:
     app = Starlette()
     app.router.redirect_slashes = False
 
-    def route(method: str, endpoint: Any, *paths: str) -> None:
+    def post(respond: Callable[[bytes], ASGIApp], *paths: str) -> None:
         for path in paths:
-            app.add_route(path, endpoint, [method])
+            app.router.routes.append(Route(path, _Post(service, respond), methods=["POST"]))
+
+    def get(report: Callable[[Service], Response], *paths: str) -> None:
+        async def endpoint(request: Request) -> Response:
+            return report(service)
+
+        for path in paths:
+            app.add_route(path, endpoint, ["GET"])
 
     # OpenAI's routes also answer without /v1, since apps differ on whether a base URL includes it.
-    route("POST", _generation_route(service, ChatBody), "/v1/chat/completions", "/chat/completions")
-    route("POST", _generation_route(service, CompletionBody), "/v1/completions", "/completions")
-    route("POST", _generation_route(service, ResponsesBody), "/v1/responses", "/responses")
-    route("POST", _generation_route(service, MessagesBody), "/v1/messages")
-    route("POST", _tokenizer_route(service, MessagesBody, tokens.count_tokens), "/v1/messages/count_tokens")
-    route("POST", _tokenizer_route(service, ResponsesBody, tokens.count_input_tokens), "/v1/responses/input_tokens")
-    route("POST", _tokenizer_route(service, tokens.TokenizeBody, tokens.tokenize), "/tokenize")
-    route("POST", _tokenizer_route(service, tokens.DetokenizeBody, tokens.detokenize), "/detokenize")
-    route("POST", _tokenizer_route(service, ChatBody, tokens.apply_template), "/apply-template")
-    route("POST", _tokenizer_route(service, markdown.MarkdownBody, markdown.render), "/page/markdown")
-    route("GET", _report_route(service, reports.models), "/v1/models", "/models")
-    route("GET", _report_route(service, reports.model), "/v1/models/{name:path}")
-    route("GET", _report_route(service, reports.props), "/props")
-    route("GET", _report_route(service, reports.health), "/health", "/v1/health")
-    route("GET", _report_route(service, reports.status), "/status")
-    route("GET", _report_route(service, reports.metrics), "/metrics")
-    for path, (name, media_type) in _PAGE.items():
-        route("GET", _file_route(name, media_type), path)
+    post(partial(Exchange, service, ChatBody), "/v1/chat/completions", "/chat/completions")
+    post(partial(Exchange, service, CompletionBody), "/v1/completions", "/completions")
+    post(partial(Exchange, service, ResponsesBody), "/v1/responses", "/responses")
+    post(partial(Exchange, service, MessagesBody), "/v1/messages")
+    post(partial(_answer, service, MessagesBody, tokens.count_tokens), "/v1/messages/count_tokens")
+    post(partial(_answer, service, ResponsesBody, tokens.count_input_tokens), "/v1/responses/input_tokens")
+    post(partial(_answer, service, tokens.TokenizeBody, tokens.tokenize), "/tokenize")
+    post(partial(_answer, service, tokens.DetokenizeBody, tokens.detokenize), "/detokenize")
+    post(partial(_answer, service, ChatBody, tokens.apply_template), "/apply-template")
+    post(partial(_answer, service, markdown.MarkdownBody, markdown.render), "/page/markdown")
+    get(reports.models, "/v1/models", "/models")
+    get(reports.model, "/v1/models/{name:path}")
+    get(reports.props, "/props")
+    get(reports.health, "/health", "/v1/health")
+    get(reports.status, "/status")
+    get(reports.metrics, "/metrics")
+    for path, (file, media_type) in _PAGE.items():
+        get(partial(_page_file, file.read_bytes(), media_type), path)
     for kind in (StrataError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _error_response)
 
@@ -114,32 +121,18 @@ class _Post:
                 responding.result()
 
 
-def _generation_route(service: Service, kind: type[Body]) -> _Post:
-    return _Post(service, lambda body: Exchange(service, kind, body))
+def _answer(service: Service, kind: type[Fields], work: Callable[[Prompter, Any], Json], body: bytes) -> ASGIApp:
+    """The response of a route that needs no engine."""
 
-
-def _tokenizer_route(service: Service, kind: type[Fields], work: Callable[[Prompter, Any], Json]) -> _Post:
-    async def respond(body: bytes, scope: Scope, receive: Receive, send: Send) -> None:
+    async def respond(scope: Scope, receive: Receive, send: Send) -> None:
         answer = await service.preparer.answer(work, kind, body)
         await send_json([answer[at : at + _CHUNK_BYTES] for at in range(0, len(answer), _CHUNK_BYTES)], send)
 
-    return _Post(service, lambda body: partial(respond, body))
+    return respond
 
 
-def _report_route(service: Service, report: Callable[[Service], Response]) -> _Endpoint:
-    async def endpoint(request: Request) -> Response:
-        return report(service)
-
-    return endpoint
-
-
-def _file_route(name: str, media_type: str) -> _Endpoint:
-    content = (files(__package__) / "page" / name).read_bytes()
-
-    async def endpoint(request: Request) -> Response:
-        return Response(content, headers=_PAGE_HEADERS, media_type=media_type)
-
-    return endpoint
+def _page_file(content: bytes, media_type: str, service: Service) -> Response:
+    return Response(content, headers=_PAGE_HEADERS, media_type=media_type)
 
 
 async def _error_response(request: Request, error: Exception) -> Response:

@@ -152,6 +152,11 @@ def read_arguments(text: str) -> Json:
     return arguments if isinstance(arguments, dict) else {"arguments": arguments}
 
 
+def joined(separator: str, *texts: str | None) -> str:
+    """Those of the texts that say something."""
+    return separator.join(filter(None, texts))
+
+
 def to_json(value: Any) -> str:
     """JSON as models write it."""
     return json.dumps(value, ensure_ascii=False, allow_nan=False)

@@ -1,8 +1,5 @@
 """OpenAI's `/v1/chat/completions`."""
 
-# Pydantic copies a mutable default for each instance.
-# ruff: noqa: RUF012
-
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
@@ -215,8 +212,6 @@ class ChatWriter(ChoicesWriter):
                 if self.calls_reason in message and not message["content"]:
                     message["content"] = None
                 yield from self.finish(delta, **self._delta({}))
-                if self.has_more:
-                    yield from self.open(delta.usage)
 
     def _begin_call(self, kind: str, fields: Json) -> Json:
         call = {"id": new_id("call_"), "type": kind, kind: fields}

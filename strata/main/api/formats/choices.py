@@ -1,6 +1,7 @@
 """What OpenAI's two kinds of completion share: a reply is a list of choices, and so is each chunk of its stream."""
 
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import ClassVar
 
@@ -12,6 +13,7 @@ from strata.main.api.formats.writer import Event, new_id
 from strata.main.api.query import Json
 from strata.main.api.reply.parts import End, Usage
 
+MAX_TOKENS_NAMES = AliasChoices("max_completion_tokens", "max_tokens", "n_predict")
 _FINISH_REASONS = {"stop": "stop", "stop_string": "stop", "length": "length", "context": "length"}
 
 
@@ -21,9 +23,7 @@ class _StreamOptions(Fields):
 
 class ChoicesBody(Body):
     n: int = Field(1, ge=1, le=MAX_CHOICES)
-    max_tokens: TokenLimit = Field(
-        None, validation_alias=AliasChoices("max_completion_tokens", "max_tokens", "n_predict")
-    )
+    max_tokens: TokenLimit = Field(None, validation_alias=MAX_TOKENS_NAMES)
     stream_options: _StreamOptions = _StreamOptions()
     response_format: Format = Format()
     given_schema: Json | None = Field(None, alias="json_schema")
@@ -32,7 +32,7 @@ class ChoicesBody(Body):
         return self.response_format.as_schema() if self.given_schema is None else self.given_schema
 
 
-class ChoicesWriter:
+class ChoicesWriter(ABC):
     """Writes a reply as a list of choices. `choices` holds those begun so far, in the form of the whole reply."""
 
     id_prefix: ClassVar[str]
@@ -51,19 +51,24 @@ class ChoicesWriter:
     def index(self) -> int:
         return len(self._usages)
 
+    @abstractmethod
+    def open(self, usage: Usage) -> Iterator[Event]:
+        """Begin the next choice."""
+
     def chunk(self, **fields: object) -> Json:
         choice = {"index": self.index, "logprobs": None, "finish_reason": None} | fields
         usage = {"usage": None} if self._include_usage else {}
         return self._head | {"object": self.chunk_object, "choices": [choice]} | usage
 
     def finish(self, end: End, **fields: object) -> Iterator[Event]:
-        """End the current choice with a chunk of `fields`, and the stream with its last choice."""
+        """End the current choice with a chunk of `fields`, and then begin the next or end the stream."""
         reason = self.calls_reason if end.reason == "calls" else _FINISH_REASONS[end.reason]
         self.choices[-1]["finish_reason"] = reason
         last = self.chunk(finish_reason=reason, **fields)
         self._usages.append(end.usage)
-        if self.has_more:
+        if self.index < self._num_choices:
             yield last
+            yield from self.open(end.usage)
             return
         if self._include_usage:
             yield last
@@ -71,10 +76,6 @@ class ChoicesWriter:
         else:
             yield last | {"timings": self._timings()}
         yield "[DONE]"
-
-    @property
-    def has_more(self) -> bool:
-        return self.index < self._num_choices
 
     def fail(self, error: ApiError) -> Event:
         return error.for_openai()

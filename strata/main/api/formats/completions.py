@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-from pydantic import AliasChoices, Field, field_validator
+from pydantic import Field, field_validator
 
 from strata.main.api.errors import ApiError
-from strata.main.api.formats.choices import ChoicesBody, ChoicesWriter
+from strata.main.api.formats.choices import MAX_TOKENS_NAMES, ChoicesBody, ChoicesWriter
 from strata.main.api.formats.fields import TokenCount, TopLogprobs, Whole, variations
 from strata.main.api.formats.writer import Event
 from strata.main.api.query import Json, Query
@@ -22,9 +22,7 @@ def _is_prompt(value: Any) -> bool:
 
 class CompletionBody(ChoicesBody):
     prompts: list[Any] = Field(alias="prompt")
-    max_tokens: TokenCount = Field(
-        None, validation_alias=AliasChoices("max_completion_tokens", "max_tokens", "n_predict")
-    )
+    max_tokens: TokenCount = Field(None, validation_alias=MAX_TOKENS_NAMES)
     logprobs: TopLogprobs | None = None
     echo: bool = False
     suffix: str = ""
@@ -77,8 +75,6 @@ class CompletionWriter(ChoicesWriter):
                 yield self.chunk(**self._more(text))
             case End():
                 yield from self.finish(delta, **self._more(""))
-                if self.has_more:
-                    yield from self.open(delta.usage)
 
     def _more(self, text: str) -> Json:
         """Add `text` and the tokens since the last chunk to the choice, and return them as a chunk's fields."""

@@ -1,8 +1,5 @@
 """The request of Anthropic's `/v1/messages`."""
 
-# Pydantic copies a mutable default for each instance.
-# ruff: noqa: RUF012
-
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -26,7 +23,7 @@ from strata.main.api.formats.messages_edits import ContextManagement
 from strata.main.api.formats.messages_reply import MessagesWriter, omitted_thinking
 from strata.main.api.formats.messages_tools import MessagesChoice, MessagesTool, offers_of
 from strata.main.api.prompt.inline_images import joined_parts
-from strata.main.api.query import Call, Effort, Json, Message, Query
+from strata.main.api.query import Call, Effort, Json, Message, Query, joined
 
 _THOUGHTS = ("thinking", "redacted_thinking")
 _TOOL_CHANGES = ("tool_addition", "tool_removal")
@@ -99,11 +96,11 @@ class _Block(Fields):
             case "tool_addition" | "tool_removal":
                 return self._change_tools(history)
             case "search_result":
-                return _lines(self.title, str(self.source or ""), _text_of(self.content, history))
+                return joined("\n", self.title, str(self.source or ""), _text_of(self.content, history))
             case "document":
                 source = self.text_source
                 text = (source.data or _text_of(source.content, history)) if source else media_note(self.type)
-                return _lines(self.title, self.context, text)
+                return joined("\n", self.title, self.context, text)
             case "thinking" | "redacted_thinking" | "tool_use" | "tool_result" | "compaction":
                 raise ApiError(
                     400, f"A block of type {self.type!r} is out of place. Send it in its own role's message."
@@ -129,10 +126,6 @@ class _Block(Fields):
             history.left_out.add("mcp_toolset")
             return ""
         return history.load([tool.name]) if self.type == "tool_addition" else history.remove([tool.name])
-
-
-def _lines(*texts: str) -> str:
-    return "\n".join(filter(None, texts))
 
 
 def _text_of(blocks: list[_Block], history: History) -> str:

@@ -1,8 +1,5 @@
 """The `context_management` of Anthropic's `/v1/messages`: edits that clear old thinking and old results of tools."""
 
-# Pydantic copies a mutable default for each instance.
-# ruff: noqa: RUF012
-
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate

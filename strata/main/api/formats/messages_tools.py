@@ -1,8 +1,5 @@
 """The tools of Anthropic's `/v1/messages`, and the choice among them."""
 
-# Pydantic copies a mutable default for each instance.
-# ruff: noqa: RUF012
-
 import re
 from collections.abc import Sequence
 from typing import Literal

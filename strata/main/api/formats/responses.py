@@ -1,8 +1,5 @@
 """The request of OpenAI's `/v1/responses`. Nothing is stored, so each request brings its whole conversation."""
 
-# Pydantic copies a mutable default for each instance.
-# ruff: noqa: RUF012
-
 from functools import cached_property
 from typing import Annotated, Any, Literal
 

@@ -1,8 +1,5 @@
 """The input items of OpenAI's `/v1/responses`. Each kind adds itself to the history."""
 
-# Pydantic copies a mutable default for each instance.
-# ruff: noqa: RUF012
-
 from abc import abstractmethod
 from dataclasses import replace
 from typing import Annotated, Any, Literal
@@ -13,7 +10,7 @@ from strata.main.api.errors import ApiError
 from strata.main.api.formats.fields import CallArguments, Fields, Format, Parts, Reasoning, text_of
 from strata.main.api.formats.history import HIDDEN_THINKING, History, record
 from strata.main.api.formats.responses_tools import Reference, ResponsesTool, full_name, offers_of
-from strata.main.api.query import Call, Json, Message
+from strata.main.api.query import Call, Json, Message, joined
 
 SEND_ALL = "This server stores no responses. Send the whole conversation in input"
 NO_COMPACTION = "Ask the model for a summary, and send that as a message"
@@ -31,8 +28,7 @@ def _reply(history: History, part: Message) -> None:
     if not (history.messages and (last := history.messages[-1]).role == "assistant"):
         history.append(part)
         return
-    text = "\n\n".join(filter(None, (last.text, part.text)))
-    reasoning = "\n\n".join(filter(None, (last.reasoning, part.reasoning)))
+    text, reasoning = joined("\n\n", last.text, part.text), joined("\n\n", last.reasoning, part.reasoning)
     history.messages[-1] = replace(last, text=text, reasoning=reasoning, calls=last.calls + part.calls)
 
 
@@ -105,7 +101,7 @@ class _Run(Fields):
 
     def as_text(self) -> str:
         end = "Timed out." if self.outcome.get("type") == "timeout" else f"Exit code: {self.outcome.get('exit_code')}"
-        return "\n".join(filter(None, (self.stdout, self.stderr and f"Standard error:\n{self.stderr}", end)))
+        return joined("\n", self.stdout, self.stderr and f"Standard error:\n{self.stderr}", end)
 
 
 class _ShellOutput(_Item):
@@ -157,8 +153,7 @@ class _Update(_Item):
         if update.replace is not None:
             kept = {*restored, *(offer.tool.name for offer in offers)}
             removed = [name for name in history.targets if name not in kept]
-        changes = history.remove(removed), history.declare(offers), history.load(restored)
-        history.tell("\n".join(filter(None, changes)))
+        history.tell(joined("\n", history.remove(removed), history.declare(offers), history.load(restored)))
         if self.reasoning.effort:
             history.set_effort(self.reasoning.effort)
         if self.text.format:

@@ -1,8 +1,5 @@
 """The tools of OpenAI's `/v1/responses`, and the choice among them."""
 
-# Pydantic copies a mutable default for each instance.
-# ruff: noqa: RUF012
-
 import re
 from collections.abc import Iterator, Sequence
 from typing import Literal, cast

@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import groupby
 
 from strata.main.api.prompt.dialect import Dialect
-from strata.main.api.query import SCHEMA_INSTRUCTIONS, Json, Message, Query, Tool, to_json
+from strata.main.api.query import SCHEMA_INSTRUCTIONS, Json, Message, Query, Tool, joined, to_json
 from strata.main.api.reply.calls import CLOSE_CALL, OPEN_CALL
 from strata.main.chat import ASIDE
 
@@ -44,7 +44,7 @@ def template_messages(messages: Sequence[Message], query: Query, dialect: Dialec
         system.append(_NO_TOOLS.format(kinds=", ".join(query.left_out)))
     if preamble.schema is not None:
         system.append(SCHEMA_INSTRUCTIONS.format(schema=to_json(preamble.schema)))
-    if text := _joined(*system):
+    if text := joined("\n\n", *system):
         turns.insert(0, Message("system", text))
 
     groups: list[list[Message]] = []
@@ -61,7 +61,7 @@ def template_messages(messages: Sequence[Message], query: Query, dialect: Dialec
         groups[-1].append(message)
         last_role = role
     fitted = [
-        replace(group[0], text=_joined(*(each.text for each in group)), is_aside=all(each.is_aside for each in group))
+        replace(group[0], text=joined("\n\n", *(m.text for m in group)), is_aside=all(m.is_aside for m in group))
         for group in groups
     ]
     return [_as_mapping(message) for message in _with_user(fitted, dialect)]
@@ -105,10 +105,6 @@ def template_tools(query: Query, dialect: Dialect) -> list[Json]:
     return [{"type": "function", "function": tool.declaration} for tool in query.preamble.tools if dialect.has_tools]
 
 
-def _joined(*texts: str) -> str:
-    return "\n\n".join(filter(None, texts))
-
-
 def _with_results_in_order(messages: Sequence[Message]) -> list[Message]:
     """Templates leave out the ids of calls, so only their order pairs them with their results."""
     ordered: list[Message] = []
@@ -129,7 +125,7 @@ def _worded(message: Message) -> Message:
         return replace(message, text=f"<tool_response>\n{message.text}\n</tool_response>")
     calls = [to_json({"name": call.name, "arguments": call.arguments}) for call in message.calls]
     lines = [message.text, *(f"{OPEN_CALL}\n{call}\n{CLOSE_CALL}" for call in calls)]
-    return replace(message, text="\n".join(filter(None, lines)), calls=())
+    return replace(message, text=joined("\n", *lines), calls=())
 
 
 def _as_mapping(message: Message) -> Json:

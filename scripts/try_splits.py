@@ -22,7 +22,7 @@ from strata.main.planner.plan import make_plan
 from strata.main.request import Request
 from strata.main.sampler import SamplingOptions
 from strata.model.model import open_model
-from strata.worker.footprint import footprint
+from strata.worker.footprint import Footprints
 from strata.worker.options import StageConfig, StageOptions
 
 MODEL = "synth:llama-1b,width=1024,heads=8,kv_heads=2,ffn=2816,layers=8,vocab=2048"
@@ -74,7 +74,7 @@ def main() -> None:
                 replace(
                     site,
                     memory=site.name,
-                    free_bytes=footprint(model, site.target, configs[count], 0, room).device_bytes,
+                    free_bytes=Footprints(model, site.target, configs[count], 0, room).of(0, room).device_bytes,
                 )
                 for site, room in zip(cluster.sites[-2:], arguments.room, strict=True)
             ]

@@ -28,9 +28,7 @@ def read_bytes(path: Path) -> bytes:
 def read_prompt_ids(path: Path) -> list[int]:
     """A JSON list of one or more token ids. Whether the model has those tokens is left to the caller."""
     try:
-        ids = json.loads(path.read_bytes())
-    except OSError as error:
-        raise _unreadable(path, error) from None
+        ids = json.loads(read_bytes(path))
     except (ValueError, RecursionError) as error:
         raise StrataError(f"{path} is not valid JSON ({error}); {_IDS_FORM}") from None
     if not isinstance(ids, list) or not ids:

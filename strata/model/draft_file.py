@@ -1,7 +1,6 @@
 """Finds a model's draft (MTP) layer, in a sidecar or inside the model, and checks that the two belong together."""
 
 import logging
-import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
@@ -80,13 +79,8 @@ def _sidecars_near(model: Model) -> list[Path]:
 
     If there are none, the one that its hub name brings.
     """
-    source, on_hub = Path(model.file.source), companions_of(model.file, DRAFT_LAYER)
-    if not os.path.exists(source):
-        return on_hub
-    # In a hub snapshot the link has the neighbours; for a link that a user made, its target does.
-    homes = Path(os.path.abspath(source)).parent, source.resolve().parent
-    found = [path for home in homes for folder in (home, home.parent) for path in _sidecars_in(folder)]
-    return list(dict.fromkeys(found)) or on_hub
+    found = [path for home in model.file.homes for folder in (home, home.parent) for path in _sidecars_in(folder)]
+    return list(dict.fromkeys(found)) or companions_of(model.file, DRAFT_LAYER)
 
 
 def _sidecars_in(folder: Path) -> list[Path]:

@@ -6,10 +6,9 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 
 from strata.device.target import TARGETS, Target
-from strata.errors import StrataError, printable
+from strata.errors import StrataError
 from strata.model.architectures import llama, qwen3, qwen4exp, qwen35
 from strata.model.architectures.builder import Builder
 from strata.model.architectures.requantized import as_held
@@ -26,8 +25,6 @@ from strata.model.ops.kv_pages import Pages
 from strata.model.synth.presets import SYNTH_PREFIX, synthetic_model
 
 _ANY_TARGET = TARGETS["cpu-portable"]
-# The name goes into messages and the handshake, and a file may give one of any length.
-_MAX_NAME_LENGTH = 200
 _SHARED_BY_LAYERS = ("rope_freqs.weight",)
 # What the main process reads. A worker may have only some of them, so it knows them by name.
 _OUTSIDE_LAYERS = re.compile(r"((per_layer_)?token_embd|output(_norm|_hc_norm|_hc_down|_hc_up)?)\.weight")
@@ -71,7 +68,7 @@ class Model:
         if file.is_whole and 0 not in layers and any(".nextn." in tensor_name for tensor_name in file.tensors):
             raise StrataError(f"{file.source} holds a draft layer alone. Give it to --mtp, and its model as MODEL.")
         self.file, self.geometry, self._architecture = file, read_geometry(file), _ARCHITECTURES[name]
-        self.name = printable(str(file.metadata.get("general.name", Path(file.source).name))[:_MAX_NAME_LENGTH])
+        self.name = file.name
         self._by_layer: dict[int | None, list[Tensor]] = defaultdict(list)
         for tensor in file.tensors.values():
             self._by_layer[_layer_of(tensor.name)].append(tensor)

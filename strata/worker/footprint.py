@@ -172,7 +172,3 @@ def expert_weights(block: Experts) -> list[Buffer]:
 def kv_pages(config: StageConfig, target: Target) -> Pages:
     limits = config.num_slots, config.max_context, config.num_checkpoints, config.usable_cache_tokens
     return Pages(config.kv_type, *limits, resident=config.kv_resident if target.is_gpu else 0)
-
-
-def footprint(model: Model, target: Target, config: StageConfig, begin: int, end: int) -> Footprint:
-    return Footprints(model, target, config, begin, end).of(begin, end)

@@ -26,8 +26,7 @@ class Profile:
         self._num_samples += 1
         self._sampled_s += seconds
         for sums, times in zip(self._kernels, kernels, strict=True):
-            for name, kernel_s in times.items():
-                sums[name] += kernel_s  # type: ignore[assignment]
+            sums.update(times)
 
     def report(self) -> list[str]:
         count, now, then = self._num_passes(), self._totals, self._totals_then

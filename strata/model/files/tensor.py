@@ -1,12 +1,15 @@
 """A model as the rest of Strata sees it: metadata and named tensors, wherever their bytes come from."""
 
 import math
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from strata.errors import printable
 from strata.model.files.open_file import OpenFile
 
 # The metadata that marks a slice, and gives its half-open range of layers.
@@ -69,6 +72,17 @@ class ModelFile:
     open_files: tuple[OpenFile, ...] = ()
     companions: tuple[str, ...] = ()
     is_preview: bool = False
+
+    @property
+    def name(self) -> str:
+        """What it calls itself, fit for messages and the handshake: a file may give a name of any length."""
+        return printable(str(self.metadata.get("general.name", Path(self.source).name))[:200])
+
+    @property
+    def homes(self) -> tuple[Path, ...]:
+        """The folders that may hold its companions. In a hub snapshot the link has them; else its target does."""
+        source = Path(self.source)
+        return (Path(os.path.abspath(source)).parent, source.resolve().parent) if os.path.exists(source) else ()
 
     @property
     def is_whole(self) -> bool:

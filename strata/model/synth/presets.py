@@ -15,6 +15,7 @@ from strata.model.synth.random_weights import RANDOM_TYPES, random_tensor
 from strata.model.synth.recipe import Recipe
 from strata.model.synth.routing import ROUTINGS, routed_embedding
 from strata.model.synth.vocabulary import MIN_VOCAB_SIZE, tokenizer_metadata
+from strata.options import Parse, one_of, whole
 
 SYNTH_PREFIX = "synth:"
 MIXED = "mixed"
@@ -41,43 +42,37 @@ PRESETS = {
     ),
 }  # fmt: skip
 
-# The least and the greatest value of each whole-number override.
-_LIMITS = {
-    "seed": (0, 2**64 - 1),
-    "layers": (1, 512),
-    "width": (1, 2**16),
-    "heads": (1, 2**10),
-    "kv_heads": (1, 2**10),
-    "head_size": (2, 2**10),
-    "ffn": (1, 2**18),
-    "vocab": (MIN_VOCAB_SIZE, 2**20),
-    "context": (1, 2**24),
-    "tied": (0, 1),
-    "mtp": (0, 1),
-    "top_k": (4, 2**20),
-    "experts": (10, 2**12),
-    "table_rows": (16, 2**32),
+# How each setting of a spec is read.
+_SETTINGS: dict[str, Parse] = {
+    "type": one_of((*RANDOM_TYPES, MIXED, *qwen4exp.MIXES)),
+    "routing": one_of(ROUTINGS),
+    "seed": whole(0, 2**64 - 1),
+    "layers": whole(1, 512),
+    "width": whole(1, 2**16),
+    "heads": whole(1, 2**10),
+    "kv_heads": whole(1, 2**10),
+    "head_size": whole(2, 2**10),
+    "ffn": whole(1, 2**18),
+    "vocab": whole(MIN_VOCAB_SIZE, 2**20),
+    "context": whole(1, 2**24),
+    "tied": whole(0, 1),
+    "mtp": whole(0, 1),
+    "top_k": whole(4, 2**20),
+    "experts": whole(10, 2**12),
+    "table_rows": whole(16, 2**32),
 }
 
 _ARCHITECTURES = {"llama": llama, "qwen4exp": qwen4exp}
 
 
 def _parse_override(key: str, text: str) -> int | str:
-    if key == "type":
-        for name in (*RANDOM_TYPES, MIXED, *qwen4exp.MIXES):
-            if name.lower() == text.lower():
-                return name
-        raise StrataError(f"a synthetic model cannot have type={text}; use one of {', '.join(RANDOM_TYPES)}, {MIXED}")
-    if key == "routing":
-        if text not in ROUTINGS:
-            raise StrataError(f"a synthetic model cannot have routing={text}; use one of {', '.join(ROUTINGS)}")
-        return text
-    if key not in _LIMITS:
-        raise StrataError(f"a synthetic model has no setting {key!r}; use one of type, routing, {', '.join(_LIMITS)}")
-    least, greatest = _LIMITS[key]
-    if not (text.isdecimal() and len(text) <= len(str(2**64)) and least <= int(text) <= greatest):
-        raise StrataError(f"a synthetic model cannot have {key}={text}; use a whole number from {least} to {greatest}")
-    return bool(int(text)) if key in ("tied", "mtp") else int(text)
+    if key not in _SETTINGS:
+        raise StrataError(f"a synthetic model has no setting {key!r}; use one of {', '.join(_SETTINGS)}")
+    try:
+        value = _SETTINGS[key](text)
+    except ValueError as wanted:
+        raise StrataError(f"a synthetic model cannot have {key}={text}; use {wanted}") from None
+    return bool(value) if key in ("tied", "mtp") else value
 
 
 def _parse_spec(spec: str) -> Recipe:
@@ -93,14 +88,8 @@ def _parse_spec(spec: str) -> Recipe:
             raise StrataError(f"{spec} sets {key} twice; keep one")
         overrides[key] = _parse_override(key, text)
     recipe = dataclasses.replace(PRESETS[name], **overrides)
-    if recipe.architecture == "llama" and (
-        recipe.experts
-        or recipe.table_rows
-        or recipe.top_k
-        or recipe.mtp
-        or recipe.routing
-        or recipe.type in qwen4exp.MIXES
-    ):
+    is_hybrid = recipe.experts or recipe.table_rows or recipe.top_k or recipe.mtp or recipe.routing
+    if recipe.architecture == "llama" and (is_hybrid or recipe.type in qwen4exp.MIXES):
         raise StrataError(
             f"{name} has no experts, table, indexer, draft layer or published mix of types; use flash-next"
         )

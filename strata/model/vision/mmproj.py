@@ -2,7 +2,6 @@
 
 import logging
 import math
-import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -78,7 +77,7 @@ class Tower:
     def __init__(self, file: ModelFile) -> None:
         if file.metadata.get("general.architecture") != "clip":
             raise StrataError(f"{file.source} is not a vision tower. Give --mmproj the model's mmproj-*.gguf.")
-        self.file, self.sizes, self.name = file, _read_sizes(file), _name_of(file)
+        self.file, self.sizes, self.name = file, _read_sizes(file), file.name
         self.epsilon = positive(file, "vision.attention.layer_norm_epsilon", float)
         self.mean, self.std = (_channels(file, f"vision.image_{name}") for name in ("mean", "std"))
         if not self.std.all():
@@ -166,11 +165,7 @@ def is_mmproj(name: str) -> bool:
 
 def _files_near(model: Model) -> list[Path]:
     """Those in the model's folder, or else in the one above: a repository may have a folder for each quantization."""
-    source = Path(model.file.source)
-    if not os.path.exists(source):
-        return []
-    # In a hub snapshot the link has the neighbours; for a link that a user made, its target does.
-    homes = Path(os.path.abspath(source)).parent, source.resolve().parent
+    homes = model.file.homes
     for folder in (*homes, *(home.parent for home in homes)):
         with suppress(OSError):
             if found := sorted(path for path in folder.iterdir() if is_mmproj(path.name)):
@@ -178,16 +173,12 @@ def _files_near(model: Model) -> list[Path]:
     return []
 
 
-def _name_of(file: ModelFile) -> str:
-    return printable(str(file.metadata.get("general.name", Path(file.source).name))[:200])
-
-
 def _read_sizes(file: ModelFile) -> TowerSizes:
     kind = setting(file, "projector_type", setting(file, "vision.projector_type"))
     has_deepstack = any(name.startswith("v.deepstack.") for name in file.tensors)
     if str(kind) != _PROJECTOR or has_deepstack or np.any(setting(file, "vision.is_deepstack_layers")):
         raise StrataError(
-            f"{file.source} is the vision tower of {_name_of(file)}, and not of a kind that Strata runs: "
+            f"{file.source} is the vision tower of {file.name}, and not of a kind that Strata runs: "
             f"{'it has deepstack layers' if str(kind) == _PROJECTOR else f'its projector is {kind!r:.60}'}. "
             "Use the mmproj file that was published with the model."
         )

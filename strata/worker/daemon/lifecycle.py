@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 
+from strata import host
 from strata.link.address import Address
 from strata.link.options import LinkOptions
 from strata.link.transport import LINK_METHOD, WATCH_METHOD
@@ -21,8 +22,6 @@ from strata.worker.options import DaemonOptions
 
 log = logging.getLogger(__name__)
 
-# A signal that lands on another thread is handled only when the main one next wakes.
-_POLL_S = 0.25
 # A main process that sends nothing for this long is between answers.
 _IDLE_S = 1.0
 # Time for main processes to hear why the worker stops.
@@ -72,7 +71,7 @@ def serve(
             is_ready = True
             on_ready(str(listener.address))
             while True:
-                resident.work(_POLL_S)
+                resident.work(host.WAKE_S)
         is_ready, listener.is_draining = False, True
         _drain(watchdog, options.drain_s)
         raise _Terminated
@@ -84,7 +83,7 @@ def _drain(watchdog: Watchdog, drain_s: float) -> None:
     if drain_s and watchdog.idle_s < _IDLE_S:
         log.info("draining for at most %g s", drain_s)
     while watchdog.idle_s < _IDLE_S and time.monotonic() < deadline:
-        time.sleep(_POLL_S)
+        time.sleep(host.WAKE_S)
 
 
 def _close(resident: Resident) -> None:

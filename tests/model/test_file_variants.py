@@ -77,6 +77,13 @@ def test_a_senseless_scaling_is_refused_by_name(settings):
         Model(scaled(other("llama"), settings))
 
 
+@pytest.mark.quick
+def test_a_damaged_count_of_heads_is_refused_before_memory_is_taken_for_them():
+    for file in (other("qwen3"), fused(other("qwen3"), "weight")):
+        with pytest.raises(StrataError, match=r"attn_q.* has shape"):
+            Model(changed(file, {"qwen3.attention.head_count": 1 << 40}))
+
+
 @pytest.mark.parametrize("name", ["qwen3", "qwen35"])
 def test_fused_qkv_matches_transformers(name):
     golden = np.load(fixture_path("other-architectures/golden.npz"))

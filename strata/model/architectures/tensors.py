@@ -66,14 +66,15 @@ class Tensors:
 
     def qkv(self, prefix: str, num_rows: Sequence[int], length: int) -> list[tuple[Tensor, np.ndarray | None]]:
         """Attention's three matrices, each with any bias. A file may fuse the matrices, the biases or both."""
-        fused, parts = f"{prefix}attn_qkv.", np.split(np.arange(sum(num_rows)), np.cumsum(num_rows)[:-1])
+        fused, starts = f"{prefix}attn_qkv.", np.cumsum(num_rows)[:-1]
         apart = [(f"{prefix}attn_{name}.", rows) for name, rows in zip("qkv", num_rows, strict=True)]
         if f"{fused}weight" in self:
-            matrices = [with_rows(self.matrix(f"{fused}weight", sum(num_rows), length), rows) for rows in parts]
+            tensor = self.matrix(f"{fused}weight", sum(num_rows), length)
+            matrices = [with_rows(tensor, rows) for rows in np.split(np.arange(tensor.num_rows), starts)]
         else:
             matrices = [self.matrix(f"{name}weight", rows, length) for name, rows in apart]
         bias = self.optional_values(f"{fused}bias", sum(num_rows))
-        biases = [self.optional_values(f"{n}bias", r) for n, r in apart] if bias is None else [bias[p] for p in parts]
+        biases = [self.optional_values(f"{n}bias", r) for n, r in apart] if bias is None else np.split(bias, starts)
         return list(zip(matrices, biases, strict=True))
 
     def stream_gains(self, name: str, num_streams: int, width: int) -> np.ndarray:

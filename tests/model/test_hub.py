@@ -149,6 +149,17 @@ def test_a_deleted_shard_is_fetched_again():
     assert list(open_gguf(Path(first)).tensors) == ["a", "b"]
 
 
+def test_a_look_reads_a_finished_shard_here_and_the_download_leaves_no_header(hub):
+    (first,), _ = outcome(start_locating("owner/quants:Q4_K_M"))
+    Path(first.replace("00001-of", "00002-of")).resolve().unlink()
+    hub.sent.clear()
+    (preview,), _ = outcome(start_locating("owner/quants:Q4_K_M", function="preview_named"))
+    assert "source='owner/quants/Q4_K_M/m-Q4_K_M-00001-of-00002.gguf'" in preview
+    assert outcome(start_locating("owner/quants:Q4_K_M"))[0] == [first]
+    second = "Q4_K_M/m-Q4_K_M-00002-of-00002.gguf"
+    assert hub.sent == {second: len(GGUF_FILES[second])} and not list(Path("cache/models/headers").iterdir())
+
+
 def test_offline_only_what_is_in_the_hub_cache_is_found(monkeypatch):
     fetched, _ = outcome(start_locating("owner/quants/m-Q8_0.gguf"))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from strata.errors import StrataError
 from strata.folders import CACHE_REMEDY, cache_folder
-from strata.model.files.gguf_reader import open_gguf
 from strata.model.files.preview import without_weights
 from strata.model.files.tensor import ModelFile
 from strata.model.hub.convert import preview_conversion
@@ -40,8 +39,10 @@ class Choice:
     def preview(self) -> ModelFile:
         if self.is_converted:
             return replace(preview_conversion(self.path), source=self.revision.repo)
-        file = open_gguf(self.path) if self.is_downloaded else open_remote([*map(self.revision.file, self.names)])
-        return replace(without_weights(file), companions=self.companions)
+        paths = {name: self.revision.path(name) for name in self.names}
+        file = open_remote([path if os.path.exists(path) else self.revision.file(name) for name, path in paths.items()])
+        source = f"{self.revision.repo}/{self.names[0]}"
+        return replace(without_weights(file), source=source, companions=self.companions)
 
     def download(self, out: Path | None = None, type_name: str = "Q8_0") -> list[Path]:
         """A folder's weights are fetched only if they can then be converted, to `out` or else into the cache."""

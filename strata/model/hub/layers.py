@@ -19,7 +19,7 @@ from strata.model.hub.choice import choose
 from strata.model.hub.locate import record_path
 from strata.model.hub.names import parse_hub_name
 from strata.model.hub.remote import RemoteFile, open_remote
-from strata.model.hub.transfer import HubFile, Span, append_spans, held_bytes
+from strata.model.hub.transfer import HubFile, Span, append_spans
 from strata.model.layer_cache import LayerCache
 from strata.progress import progress_bar
 
@@ -52,8 +52,8 @@ def fetch_layers(layers: Sequence[Sequence[Tensor]], cache: LayerCache) -> tuple
         cache.filling(sizes, say_busy) as held,
         progress_bar("Downloading layers", sum(sizes.values()), "B", sum(held)) as bar,
     ):
-        for path, each in by_path.items():
-            if held_bytes(path) < sizes[path]:
+        for (path, each), num_held in zip(by_path.items(), held, strict=True):
+            if num_held < sizes[path]:
                 for piece in append_spans(path, _joined(each)):
                     bar.update(len(piece))
         files = [*map(OpenFile, by_path)]

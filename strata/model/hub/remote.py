@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +9,7 @@ import numpy as np
 from strata.atomic_file import write_atomically
 from strata.folders import cache_folder
 from strata.model.files.gguf_reader import read_gguf
+from strata.model.files.open_file import FileBytes, OpenFile
 from strata.model.files.tensor import ModelFile
 from strata.model.hub.transfer import HubFile, held_bytes
 
@@ -45,11 +45,12 @@ class RemoteFile:
                 write_atomically(header_path(self.file), self._start)
 
 
-def open_remote(shards: Sequence[HubFile]) -> ModelFile:
-    """The model of those shards. Each read of a tensor's rows is a request, and `source` is a hub name."""
-    files = {file.path: file for file in map(RemoteFile, shards)}
-    first = next(iter(files))
-    model = read_gguf(first, files.__getitem__, files.__contains__)
-    for file in files.values():
-        file.keep_start()
-    return replace(model, source=first.as_posix())
+def open_remote(shards: Sequence[HubFile | Path]) -> ModelFile:
+    """The model of those shards, of which any may be here already. Each read of rows on the hub is a request."""
+    files = [RemoteFile(shard) if isinstance(shard, HubFile) else OpenFile(shard) for shard in shards]
+    by_name: dict[str, FileBytes] = {file.path.name: file for file in files}
+    model = read_gguf(files[0].path, lambda path: by_name[path.name], lambda path: path.name in by_name)
+    for file in files:
+        if isinstance(file, RemoteFile):
+            file.keep_start()
+    return model

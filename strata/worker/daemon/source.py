@@ -87,7 +87,7 @@ class ModelSource:
         layers = self.layers or (wanted and (wanted.begin, wanted.end))
         model = model or self._model
         assert layers and model
-        model = with_layers(model, *layers, self.cache)
+        was_on_hub, model = model.file.is_preview, with_layers(model, *layers, self.cache)
         hashed = HashedLoad(model, *layers) if model.file.open_files and not self._is_owned else None
         config = config_for(wanted, self._options if wanted else self._fitted or self._options)
         device = open_device(self._device_name)
@@ -102,6 +102,8 @@ class ModelSource:
                 raise DamagedLayers(unlike_layers(stage.info.layer_digests, wanted.layer_digests, layers[0]))
             check_kernels(model, device, *layers, config.max_rows)
             on_error.pop_all()
+        for file in model.file.open_files if was_on_hub else ():
+            file.close()  # One that stayed open could not make room for another.
         log.info("context: %d tokens; slots: %d", config.max_context, config.num_slots)
         self._host_bytes = stage.host_bytes
         return stage

@@ -80,6 +80,7 @@ def test_a_quantized_tower_gives_the_logits_of_its_weights_in_float64(monkeypatc
             return [*engine.logits(tokens, images=request_of(engine).images)]
 
     found, tower = logits(), Tower(open_gguf(path))
+    monkeypatch.setattr("strata.main.vision.encoder.check_tower", lambda tower, device: None)
     monkeypatch.setattr(TowerRunner, "encode", lambda self, pixels, check: tower_rows(tower, pixels))
     np.testing.assert_allclose(found, logits(), atol=1e-3, rtol=0)
 

@@ -180,7 +180,7 @@ def chunk_sizes(engine):
     ("num_stages", "streams_experts", "length", "sizes"),
     [
         (1, False, 2048, [2048]),
-        (1, False, 6000, [768, 4096, 1136]),
+        (1, False, 6000, [4096, 1904]),
         (1, True, 6000, [4096, 1904]),
         (2, False, 6000, [2048, 2048, 1904]),
         (2, True, 6000, [4096, 1904]),

@@ -1,9 +1,11 @@
+import gguf
 import numpy as np
 import pytest
 
 from strata.errors import StrataError
 from strata.model.files.tensor import Tensor
 from strata.model.files.tensor_types import TENSOR_TYPES, decode_rows
+from strata.model.synth.random_weights import random_tensor
 from tests.support.gguf_bytes import fixture_path
 
 pytestmark = pytest.mark.quick
@@ -41,3 +43,11 @@ def test_decoding_equals_ggml():
     for type_name in {name.rpartition("_")[0] for name in blocks.files}:
         rows = decode_rows(tensor_of(type_name, blocks[f"{type_name}_bytes"].reshape(4, -1)), 0, 4)
         assert np.array_equal(rows.ravel(), blocks[f"{type_name}_values"].ravel()), type_name
+
+
+@pytest.mark.parametrize("type_name", ["Q6_K", "IQ4_NL"])
+@pytest.mark.parametrize("num_rows", [1, 3001])
+def test_our_own_decoders_give_the_packages_bits_in_one_thread_or_several(type_name, num_rows):
+    tensor = random_tensor("rows", type_name, (num_rows, 512), seed=0, std=1)
+    expected = gguf.dequantize(tensor.read_rows(0, num_rows), gguf.GGMLQuantizationType[type_name])
+    assert decode_rows(tensor, 0, num_rows).tobytes() == expected.tobytes()

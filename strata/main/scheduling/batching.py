@@ -22,8 +22,6 @@ _MOST_OVERTAKING = 3
 _LEAST_PIPELINED_CHUNK = 16
 # Longer chunks gain resident experts a few percent, which is not worth any wait of another slot or stage.
 _LONG_CHUNK = 2048
-# An idle stage gets this much ahead of a longer chunk, and works on it while the host gathers that one's rows.
-_LEAD_CHUNK = 768
 # The head sees every row of a prompt that is scored. A step holds so many such rows, and fewer beside other requests.
 _MOST_SCORED, _MOST_SCORED_BESIDE = 512, 64
 
@@ -191,17 +189,13 @@ class Batcher:
         self._num_overtaking = 0
         return sorted(prefilling, key=lambda each: each is not oldest)
 
-    def _room(self, prefilling: list[Sequence]) -> int:
+    def _room(self) -> int:
         """The most rows in the next chunk."""
-        if not self._is_resident or self.prefill <= _LONG_CHUNK:
-            return self.prefill
-        if any(each.is_decoding and not each.end for each in self._kv_cache.running):
-            return _LONG_CHUNK
-        is_long = sum(min(each.num_ready, each.chunk_rows) for each in prefilling) > _LONG_CHUNK
-        return _LEAD_CHUNK if is_long and not self._in_flight["prefill"] else self.prefill
+        is_awaited = any(each.is_decoding and not each.end for each in self._kv_cache.running)
+        return min(self.prefill, _LONG_CHUNK) if self._is_resident and is_awaited else self.prefill
 
     def _chunks(self, prefilling: list[Sequence]) -> list[ScheduledSpan]:
-        items, room = list[ScheduledSpan](), self._room(prefilling)
+        items, room = list[ScheduledSpan](), self._room()
         is_shared = not all(each.is_scoring for each in self._kv_cache.active.values() if not each.end)
         scored_room = _MOST_SCORED_BESIDE if is_shared else _MOST_SCORED
         for sequence in prefilling:

@@ -45,13 +45,12 @@ def batch_of(model: Model, items: Sequence[ScheduledSpan], forget: tuple[int, ..
     table, width = model.table, model.geometry.width
     tokens = [token for item in items for token in item.tokens]
     rows, grids, start = np.empty((len(tokens), width + (table.width if table else 0)), np.float32), {}, 0
-    if tokens:
-        if any(item.window for item in items):
-            rows[:, :width] = model.recent_embeddings.get(tokens)
-        else:
-            embed(model, tokens, rows[:, :width])
-        if table:
-            decode_picked_rows(table.tensor, _table_ids(table, items).ravel(), rows[:, width:])
+    if any(item.window for item in items):
+        rows[:, :width] = model.recent_embeddings.get(tokens)
+    elif tokens:
+        embed(model, tokens, rows[:, :width])
+    if tokens and table:
+        decode_picked_rows(table.tensor, _table_ids(table, items).ravel(), rows[:, width:])
     for item in items:
         if item.tokens and (images := item.images):
             images.overlay(rows[start : start + len(item.tokens), :width], item.span.position)

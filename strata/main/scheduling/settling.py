@@ -40,7 +40,7 @@ def verify(step: Step, rows: np.ndarray, score: Score) -> list[Outcome]:
         start = stop
     scores, first_row = None, 0
     if draws:
-        scores = score(scored[0] if len(scored) == 1 else np.concatenate(scored), draws)
+        scores = score(rows if len(draws) == len(rows) else np.concatenate(scored), draws)
     for outcome, count in zip(outcomes, map(len, scored), strict=True):
         item, sequence = outcome.item, outcome.item.sequence
         if sequence and item.span.num_rows and not item.window:

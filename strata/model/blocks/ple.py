@@ -36,14 +36,12 @@ class NgramTable:
         """The table's row for each head at each position in [start, stop)."""
         reach, count = len(self.multipliers) - 1, stop - start
         first = max(start - reach, 0)
-        context = np.array([self.boundary] * (reach - (start - first)) + list(tokens[first:stop]), np.uint64)
-        running, is_cut = context[reach:] * self.multipliers[0], np.zeros(count, bool)
-        hashes = np.empty((count, reach), np.uint64)
-        for back in range(1, reach + 1):
-            earlier = context[reach - back :][:count].copy()
-            is_cut |= earlier == self.boundary
-            earlier[is_cut] = self.boundary
-            hashes[:, back - 1] = running = running ^ earlier * self.multipliers[back]
+        context = [self.boundary] * (reach - (start - first)) + list(tokens[first:stop])
+        # Each position's n-gram, from its own token back.
+        grams = np.array([context[reach - back :][:count] for back in range(reach + 1)], np.uint64).T
+        if self.boundary in context:
+            grams[:, 1:][np.logical_or.accumulate(grams[:, 1:] == self.boundary, axis=1)] = self.boundary
+        hashes = np.bitwise_xor.accumulate(grams * self.multipliers, axis=1)[:, 1:]
         return self.offsets + hashes.repeat(len(self.sizes) // reach, axis=1) % self.sizes
 
     def rows(self, tokens: Sequence[int], start: int, stop: int) -> np.ndarray:

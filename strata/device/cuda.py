@@ -1,9 +1,11 @@
 """An NVIDIA card, through the driver alone: it compiles our PTX and replays a plan as a graph."""
 
+import ctypes
+import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -22,6 +24,7 @@ from strata.kernels.sizes import LANES
 _OLDEST, _AMPERE, _HOPPER = (6, 1), (8, 0), (9, 0)
 # The first in whose graphs a kernel may start early: CUDA 12.3.
 _OVERLAPPING_DRIVER = 12030
+_LONG_COPY_BYTES, _PIECE_BYTES, _MOST_COPIERS = 8 << 20, 2 << 20, 8
 # After one of these, every call on the context fails until the process ends.
 _STICKY_ERRORS = {
     f"CUDA_ERROR_{name}"
@@ -85,6 +88,7 @@ class CudaDevice(Device):
         self._stream = self._own(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING), "cuStreamDestroy")
         self._aside = self._own(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING), "cuStreamDestroy")
         self._reads = self._own(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING), "cuStreamDestroy")
+        self._idle_word = self._allocate(4)
         self._functions: dict[tuple[Kernel, int, bool], Any] = {}
 
     def free_bytes(self) -> int:
@@ -93,6 +97,9 @@ class CudaDevice(Device):
 
     def write(self, place: Buffer | Place, array: np.ndarray) -> None:
         assert array.flags.c_contiguous
+        if array.nbytes > _LONG_COPY_BYTES:
+            self._copy_in_parallel(place.address, array, is_write=True)
+            return
         self._enter()
         _checked(driver.cuMemcpyAsync(place.address, array.ctypes.data, array.nbytes, self._stream))
         # The driver stages pageable memory before it returns, but promises that only on the way to the card.
@@ -102,7 +109,9 @@ class CudaDevice(Device):
     def read(self, place: Buffer | Place, array: np.ndarray) -> np.ndarray:
         assert array.flags.c_contiguous
         self._enter()
-        if array.nbytes:
+        if array.nbytes > _LONG_COPY_BYTES:
+            self._copy_in_parallel(place.address, array, is_write=False)
+        elif array.nbytes:
             _checked(driver.cuMemcpyAsync(array.ctypes.data, place.address, array.nbytes, self._stream))
         self.wait()
         return array
@@ -116,6 +125,11 @@ class CudaDevice(Device):
     def wait(self) -> None:
         self._enter()
         _checked(driver.cuStreamSynchronize(self._stream))
+
+    def wake(self) -> None:
+        # Any work starts the switch of contexts, which takes 0.14 ms on an H200.
+        self._enter()
+        _checked(driver.cuMemsetD32Async(self._idle_word, 0, 1, self._stream))
 
     def copy_aside(self, destination: Buffer | Place, source: Buffer | Place, num_bytes: int) -> Callable[[], None]:
         self._enter()
@@ -167,6 +181,34 @@ class CudaDevice(Device):
     def _copy(self, destination: int, source: int, num_bytes: int) -> None:
         self._enter()
         _checked(driver.cuMemcpyAsync(destination, source, num_bytes, self._stream))
+
+    def _copy_in_parallel(self, address: int, array: np.ndarray, *, is_write: bool) -> None:
+        """The driver stages pageable memory in one thread, at a tenth of the link's speed. This takes several."""
+        flat, staging = array.reshape(-1).view(np.uint8), self._staging
+        stream = driver.CUstream(driver.CU_STREAM_PER_THREAD)
+
+        def copy_share(index: int) -> None:
+            for start in range(index * _PIECE_BYTES, len(flat), staging.size):
+                piece = flat[start : start + _PIECE_BYTES]
+                staged = staging[index, : len(piece)]
+                if is_write:
+                    staged[:] = piece
+                ends = (address + start, staged.ctypes.data) if is_write else (staged.ctypes.data, address + start)
+                _checked(driver.cuMemcpyAsync(*ends, len(piece), stream))
+                _checked(driver.cuStreamSynchronize(stream))
+                if not is_write:
+                    piece[:] = staged
+
+        self.wait()
+        with ThreadPoolExecutor(len(staging), initializer=self._enter) as pool:
+            list(pool.map(copy_share, range(len(staging))))
+
+    @cached_property
+    def _staging(self) -> np.ndarray:
+        """A piece of pinned memory for each thread of a long copy."""
+        shape = min(host.num_cores(), _MOST_COPIERS), _PIECE_BYTES
+        address = self._allocate_in_host(math.prod(shape))
+        return np.ctypeslib.as_array(ctypes.cast(address, ctypes.POINTER(ctypes.c_uint8)), shape)
 
     def _mark(self, stream: Any) -> Any:
         """An event that follows the stream's work so far."""

@@ -84,6 +84,9 @@ class Device(ABC):
         self._copy(destination.address, source.address, num_bytes)
         return lambda: None
 
+    def wake(self) -> None:  # noqa: B027
+        """Work is about to come. A card that another process has used turns to this one meanwhile."""
+
     def note_untouched(self, num_bytes: int) -> None:  # noqa: B027
         """So much more of what is allocated has yet to be written to. A CPU's would look free to other processes."""
 

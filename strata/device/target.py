@@ -12,6 +12,7 @@ class Target:
 
     `has_tensor_cores` means int8 `mma`, and `has_async_copy` means `cp.async`, with which a work-group fills its shared
     memory while it works. `ptx_for` is LLVM's name for the oldest card of an NVIDIA target, and its version of PTX.
+    `is_arc` tells the real card from the CPU that stands in for one.
     """
 
     name: str
@@ -20,6 +21,7 @@ class Target:
     has_tensor_cores: bool = False
     has_async_copy: bool = False
     ptx_for: tuple[str, ...] = ()
+    is_arc: bool = False
 
     @property
     def is_gpu(self) -> bool:
@@ -37,7 +39,7 @@ TARGETS = {
         Target("cpu-vnni", "cpu", registers=32),
         Target("cpu-avx2", "cpu", registers=8),
         Target("cpu-portable", "cpu", registers=8),
-        Target("intel-gpu", "intel", registers=64),
+        Target("intel-gpu", "intel", registers=64, is_arc=True),
         Target("intel-gpu-on-cpu", "intel", registers=64),
         Target("nvidia", "nvidia", 255, has_tensor_cores=True, has_async_copy=True, ptx_for=("sm_80", "+ptx70")),
         Target("nvidia-pascal", "nvidia", 255, ptx_for=("sm_61", "+ptx63")),

@@ -173,6 +173,9 @@ class Stage(Protocol):
     def lost(self) -> str | None:
         """Why its link is down, if it is."""
 
+    def alert(self) -> None:
+        """A window will be sent in a moment. A worker that is polling calls `Runner.wake`."""
+
     def send(self, batch: Batch, timed: bool = False) -> None:
         """Start a batch without waiting. Its rows must not change until it has been received."""
 
@@ -208,6 +211,9 @@ class Runner(Protocol):
     @property
     def missed(self) -> tuple[int, ...]:
         """The slots of the latest batch whose loads from the disk missed."""
+
+    def wake(self) -> None:
+        """Get the device ready for a batch that is about to come."""
 
     def run(self, batch: Batch) -> np.ndarray:
         """The returned rows of every span, in order: float32, (sum of `num_returned`, row width), the caller's own.

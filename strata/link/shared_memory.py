@@ -8,7 +8,7 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from socket import SHUT_RDWR, socket
 
@@ -23,7 +23,7 @@ _POLL_S = 0.01
 # Room for as many windows as a stage has in flight. Only the pages that messages reach take memory.
 _NUM_CELLS = 8
 # A ring's header, in words of 8 bytes. Those that the two ends write are kept in different cache lines.
-_NUM_WRITTEN, _LENGTHS, _NUM_READ, _READER_SLEEPS, _WRITER_SLEEPS, _POLLS = 0, 1, 16, 32, 48, 64
+_NUM_WRITTEN, _ALERT, _LENGTHS, _NUM_READ, _READER_SLEEPS, _WRITER_SLEEPS, _POLLS = 0, 1, 2, 16, 32, 48, 64
 _HEADER_BYTES = 4096
 _RING_BYTES = _HEADER_BYTES + _NUM_CELLS * MAX_MESSAGE_BYTES
 SHARED_BYTES = 2 * _RING_BYTES
@@ -72,9 +72,13 @@ class _Ring:
 
 
 class SharedStream:
-    """One end of a link in shared memory. One thread may receive while another sends, and any may cancel."""
+    """One end of a link in shared memory. One thread may receive while another sends, and any may cancel.
 
-    def __init__(self, pair: host.Pair, *, is_worker: bool) -> None:
+    A receiver that is polling calls `on_alert` once it is told that the next message is near.
+    """
+
+    def __init__(self, pair: host.Pair, *, is_worker: bool, on_alert: Callable[[], None] = lambda: None) -> None:
+        self._on_alert = on_alert
         memory = memoryview(pair.memory)
         requests, replies = (_Ring(memory[n * _RING_BYTES :], bell) for n, bell in enumerate(pair.sockets))
         self._in, self._out = (requests, replies) if is_worker else (replies, requests)
@@ -87,6 +91,9 @@ class SharedStream:
     def set_polling(self, polls: bool) -> None:
         """Whether both ends poll before they sleep. That costs each a core, so the main process decides."""
         self._settings[_POLLS] = polls
+
+    def alert(self) -> None:
+        self._out.words[_ALERT] = self._num_written + 1
 
     def send(self, messages: Iterable[Message]) -> None:
         """Queue the messages and return. They are taken one by one as the ring has room, or never if it has ended."""
@@ -112,7 +119,7 @@ class SharedStream:
         words = ring.words
         words[_NUM_READ] = number
         ring.wake(_WRITER_SLEEPS)
-        if words[_NUM_WRITTEN] == number and not (self._settings[_POLLS] and _poll(words, number)):
+        if words[_NUM_WRITTEN] == number and not (self._settings[_POLLS] and _poll(words, number, self._on_alert)):
             ring.sleep_until(_NUM_WRITTEN, number + 1, _READER_SLEEPS)
         self._num_read = number + 1
         cell = number % _NUM_CELLS
@@ -157,11 +164,14 @@ class SharedStream:
             self.cancel()
 
 
-def _poll(words: memoryview, num_written: int) -> bool:
+def _poll(words: memoryview, num_written: int, on_alert: Callable[[], None]) -> bool:
     """Whether another message is written soon. Other threads get the core and the GIL whenever they want them."""
-    deadline = time.perf_counter() + _POLL_S
+    deadline, is_alerted = time.perf_counter() + _POLL_S, False
     while words[_NUM_WRITTEN] == num_written:
         if time.perf_counter() > deadline:
             return False
+        if not is_alerted and words[_ALERT] > num_written:
+            is_alerted = True
+            on_alert()
         host.yield_core()
     return True

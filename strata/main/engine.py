@@ -66,7 +66,7 @@ class Engine:
             stages, self._head = open_parts(plan, placement.link, folder, cleanup)
             for line in plan_lines(plan) if plan.speed else size_lines(plan):
                 log.info("%s", line)
-            self.pipeline = Pipeline(stages, self._head.device.name)
+            self.pipeline = Pipeline(stages, self._head.device)
             cleanup.callback(self.pipeline.close)
             drafter = Drafter(model, drafting, self._head, options)
             index = None

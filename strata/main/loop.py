@@ -142,6 +142,9 @@ class Loop:
 
     def _send(self, step: Step) -> bool:
         """Returns whether the step travels alone."""
+        is_alone, is_window = not (self._flights or self._scheduler.has_more()), step.kind in ("decode", "speculate")
+        if is_alone and is_window:
+            self._pipeline.alert()
         batch, now = batch_of(self._model, step.items, step.forget), time.perf_counter()
         if (
             self._profile
@@ -153,8 +156,7 @@ class Loop:
             self._profile.add_sample(kernels, time.perf_counter() - now)
             self._settle(step, None, rows)
             return False
-        is_alone = not self._flights and not self._scheduler.has_more()
-        self._pipeline.submit(batch, is_alone, is_window=step.kind in ("decode", "speculate"))
+        self._pipeline.submit(batch, is_alone, is_window)
         is_clear = step.kind == "decode" and all(earlier.kind == "decode" for earlier, _ in self._flights)
         self._flights.append((step, now if is_clear else None))
         return is_alone

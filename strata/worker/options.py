@@ -134,7 +134,7 @@ class StageOptions:
     def reserve_mib_on(self, target: Target) -> int:
         if self.reserve_mib is not None:
             return self.reserve_mib
-        return ARC_RESERVE_MIB if target.name == "intel-gpu" else _RESERVE_MIB
+        return ARC_RESERVE_MIB if target.is_arc else _RESERVE_MIB
 
     def over(self, config: StageConfig) -> StageConfig:
         return replace(config, **self.given)

@@ -124,6 +124,9 @@ class DeviceStage:
         """Each checkpoint's length, by its id."""
         return self._layout.states.slots.checkpoints
 
+    def wake(self) -> None:
+        self._device.wake()
+
     def run(self, batch: Batch) -> np.ndarray:
         return self._run(batch, self.plans.replay, self._max_rows)
 

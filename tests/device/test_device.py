@@ -154,6 +154,19 @@ def test_buffers_are_filled_piece_by_piece_and_do_not_overlap(form):
             device.check_room([Buffer(1)], 10**9)
 
 
+@pytest.mark.parametrize("form", OUTER_FORMS)
+def test_a_long_copy_of_an_odd_size_comes_after_queued_work_and_before_later_work(form):
+    values = np.random.default_rng(0).integers(2**31, size=9_500_003, dtype=np.int32)
+    first, second = Buffer(values.nbytes + 8), Buffer(values.nbytes + 8)
+    with opened(form) as device:
+        device.load([first, second])
+        device.write(first, np.zeros(len(values) + 2, np.int32))
+        device.copy(second, first)
+        device.write(second.at(4), values)
+        device.copy(first, second)
+        assert np.array_equal(device.read(first, np.empty(len(values) + 2, np.int32)), np.pad(values, 1))
+
+
 def test_an_empty_buffer_has_an_address_within_an_allocation():
     full, empty = Buffer(1 << 16), Buffer(0)
     with opened("cpu") as device:

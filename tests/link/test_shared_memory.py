@@ -5,6 +5,7 @@ import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -18,6 +19,7 @@ from strata.link.batch import Batch, Span
 from strata.link.grpc_stream import StreamEnded
 from strata.link.options import LinkOptions
 from strata.link.shared_memory import SHARED_BYTES, SharedStream
+from strata.main.stages.local import LocalStage
 from strata.main.stages.pipeline import Pipeline
 from strata.main.stages.remote import connect_stages
 from tests.support.command_line import PATIENCE_S, wait_for
@@ -49,6 +51,16 @@ def shared_files(process_id):
         with suppress(OSError):
             files += [path] * ("strata-link" in os.readlink(path))
     return files
+
+
+def test_an_alert_is_heard_once_while_polling_and_only_before_its_message(ends, monkeypatch):
+    (near, far), alerts, turns = ends, [], iter(range(99))
+    far._on_alert = partial(alerts.append, "heard")
+    near.set_polling(True)
+    monkeypatch.setattr(shared_memory, "_POLL_S", PATIENCE_S)
+    monkeypatch.setattr(host, "yield_core", lambda: next(turns) % 3 == 2 and near.send([b"rows"]))
+    near.alert()
+    assert [(bytes(far.receive()), len(alerts)) for _ in range(2)] == [(b"rows", 1)] * 2
 
 
 @pytest.mark.parametrize("polls", [False, True])
@@ -191,7 +203,29 @@ def test_only_windows_poll_and_only_with_cores_to_spare(worker, monkeypatch, hea
     monkeypatch.setattr(host, "num_cores", lambda: num_cores)
     with connect(worker.address) as stage:
         stage.info = replace(stage.info, device=device)
-        with closing(Pipeline([stage], head)) as pipeline:
+        with closing(Pipeline([stage], SimpleNamespace(name=head, wake=lambda: None))) as pipeline:
             pipeline.submit(batch_of(Span(0, 0, 1, 1, 1)), is_alone=True, is_window=is_window)
             assert len(pipeline.collect()) == 1
             assert stage._connection.shared._settings[shared_memory._POLLS] == polls
+
+
+@pytest.mark.parametrize(
+    ("devices", "is_alone", "woken"),
+    [
+        (["cuda:0", "cuda:0", "cuda:0"], True, [0, 1, "head"]),
+        (["cuda:0", "cuda:1", "cuda:0"], True, [0, "head"]),
+        (["cuda:0", "cuda:1", "cuda:2"], True, []),
+        (["cuda:0", "cuda:0", "cuda:0"], False, []),
+    ],
+)
+def test_processes_that_share_a_card_are_woken_in_turn_for_a_window(monkeypatch, devices, is_alone, woken):
+    monkeypatch.setattr(host, "num_cores", lambda: 8)
+    stages, calls = [LocalStage(StandInStage(device=device)) for device in devices[:2]], []
+    for index, stage in enumerate(stages):
+        stage.address, stage.alert = f"worker {index}", partial(calls.append, index)
+    with closing(Pipeline(stages, SimpleNamespace(name=devices[2], wake=partial(calls.append, "head")))) as pipeline:
+        if is_alone:
+            pipeline.alert()
+        pipeline.submit(batch_of(Span(0, 0, 1, 1, 1)), is_alone, is_window=True)
+        pipeline.collect()
+    assert calls == woken

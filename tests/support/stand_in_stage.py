@@ -59,6 +59,9 @@ class StandInStage:
             returned.append(rows[start - span.num_returned : start])
         return np.concatenate(returned)
 
+    def wake(self):
+        pass
+
     def run_timed(self, batch):
         self.traffic = ExpertTraffic(3, 1, 1 << 40)
         return self.run(batch), {"stand_in.mix": 0.25}

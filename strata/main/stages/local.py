@@ -20,6 +20,9 @@ class LocalStage:
         self._runner = runner
         self._unanswered: deque[tuple[Batch, bool]] = deque()
 
+    def alert(self) -> None:
+        self._runner.wake()
+
     def send(self, batch: Batch, timed: bool = False) -> None:
         self._unanswered.append((batch, timed))
 

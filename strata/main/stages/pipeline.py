@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from strata import host
+from strata.device.device import Device
 from strata.link.batch import Batch, ExpertTraffic, Stage, StageInfo
 
 # The weight of the newest window in a stage's recent times.
@@ -50,13 +51,18 @@ class Pipeline:
     travels alone does without them. After an error the stages may disagree about every slot.
 
     The processes poll for a window's rows if each has a core to itself. They have none if anything computes on the
-    CPU, since that takes every core. `head_device` is the name of the device that has the head.
+    CPU, since that takes every core. A process that shares a card with another is then woken as soon as its turn is
+    near, so that the card switches to it while the host is still at work. `head_device` has the head.
     """
 
-    def __init__(self, stages: Sequence[Stage], head_device: str = "cpu") -> None:
+    def __init__(self, stages: Sequence[Stage], head_device: Device | None = None) -> None:
         assert stages
-        is_on_cpu = any(name.startswith("cpu") for name in (head_device, *(stage.info.device for stage in stages)))
+        self._head_device, head = head_device, head_device.name if head_device else "cpu"
+        names = [*(stage.info.device for stage in stages), head]
+        is_on_cpu = any(name.startswith("cpu") for name in names)
+        users = {(head, 0), *((s.info.device, n if s.address else 0) for n, s in enumerate(stages, 1))}
         self._may_poll = not is_on_cpu and sum(bool(stage.address) for stage in stages) < host.num_cores()
+        self._must_wake = [self._may_poll and sum(used == name for used, _ in users) > 1 for name in names]
         self.stages = tuple(stages)
         self.depth = sum(stage.depth for stage in stages)
         self.totals, self.window_totals = [Times() for _ in stages], [Times() for _ in stages]
@@ -71,6 +77,14 @@ class Pipeline:
         ]
         for relay in self._relays:
             relay.start()
+
+    def alert(self, index: int = 0) -> None:
+        """A window that travels alone is about to reach that stage, or after the last one the head."""
+        if self._must_wake[index]:
+            if index < len(self.stages):
+                self.stages[index].alert()
+            elif self._head_device:
+                self._head_device.wake()
 
     def submit(self, batch: Batch, is_alone: bool = False, is_window: bool = False) -> None:
         """Start a batch without waiting. One that `is_alone` is the only one until it has been collected."""
@@ -161,6 +175,8 @@ class Pipeline:
 
     def _leave(self, index: int, flight: _Flight) -> np.ndarray:
         rows = self.stages[index].receive()
+        if flight.is_window and not flight.is_relayed:
+            self.alert(index + 1)
         compute_s, link_s, _, traffic, missed = self.stages[index].timing
         flight.missed += missed
         self.totals[index].traffic = self.totals[index].traffic.plus(traffic)

@@ -112,6 +112,10 @@ class RemoteStage:
         self.send(batch)
         return self.receive()
 
+    def alert(self) -> None:
+        if shared := self._connection.shared:
+            shared.alert()
+
     def send(self, batch: Batch, timed: bool = False) -> None:
         sent_at = time.perf_counter()
         self._check_linked()

@@ -115,6 +115,11 @@ class Resident:
     def survey(self, is_timed: bool) -> Future[Offer]:
         return self._submit(lambda: self.source.offer(self.info.memory_bytes if self.info else 0, is_timed))
 
+    def wake(self) -> None:
+        with self._lock:
+            if self._stage:
+                self._stage.wake()
+
     def run(
         self, batch: Batch, is_timed: bool, check: Callable[[], None]
     ) -> tuple[np.ndarray, dict[str, float], ExpertTraffic, tuple[int, ...]]:

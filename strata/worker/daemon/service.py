@@ -65,7 +65,7 @@ class Service:
         try:
             try:
                 link = self._handshake(stream, self._answer_questions(stream))
-                link, shared = _share_memory(stream, link)
+                link, shared = _share_memory(stream, link, self._resident.wake)
                 way = "shared memory" if shared else "gRPC"
                 log.info("serving the main process at %s, through %s", peer_name(stream), way)
                 stream.send([messages.encode_hello(pb.Reply, link)])
@@ -151,12 +151,13 @@ class Service:
             stream.send(replies)
 
 
-def _share_memory(stream: ServerStream, link: Hello) -> tuple[Hello, SharedStream | None]:
+def _share_memory(stream: ServerStream, link: Hello, wake: Callable[[], None]) -> tuple[Hello, SharedStream | None]:
     """Take up the main process's invitation if that can be done. Gives the Hello that says whether it was."""
     key, shared = secrets.token_hex(16), None
     if link.shared_memory:
         with suppress(OSError):
-            shared = SharedStream(host.accept_invitation(link.shared_memory, key, SHARED_BYTES), is_worker=True)
+            pair = host.accept_invitation(link.shared_memory, key, SHARED_BYTES)
+            shared = SharedStream(pair, is_worker=True, on_alert=wake)
     if shared:
         threading.Thread(target=_end_together, args=(stream, shared), name="link watcher", daemon=True).start()
     return replace(link, shared_memory=key if shared else ""), shared

@@ -43,7 +43,7 @@ from strata.kernels.lanes import (
     unit,
     where,
 )
-from strata.kernels.sizes import BLOCK, BLOCK_WORDS, LANES, MAX_TEAMS, ROW_COUNT, SEGMENT, UNWANTED
+from strata.kernels.sizes import BLOCK, BLOCK_WORDS, LANES, MAX_TEAMS, ROW_COUNT, SEGMENT, TILE_COLUMNS, UNWANTED
 
 SCALE, SUM, FIRST_SUM, SECOND_SUM = 8, 9, 10, 11
 
@@ -66,7 +66,9 @@ def _put_int8(out: Reals, first: Floats, second: Floats) -> None:
     second_codes = bits_of(fma(second, inverse, ROUNDER)) - ROUNDER_BITS
     store(as_bytes(out), 0, first_codes)
     store(as_bytes(out), LANES, second_codes)
-    scale, first_sum, second_sum = peak * (1 / 127), sum_across(first_codes), sum_across(second_codes)
+    # Raised above zero, both sums fit in one word.
+    sums = sum_across(first_codes + (second_codes << 16)) + 0x08000800
+    scale, first_sum, second_sum = peak * (1 / 127), (sums & 0xFFFF) - 0x800, (sums >> 16) - 0x800
     out[SCALE] = scale
     out[SUM] = scale * to_float(first_sum + second_sum)
     as_words(out)[FIRST_SUM], as_words(out)[SECOND_SUM] = first_sum, second_sum
@@ -83,8 +85,8 @@ def make_panel_store(encoding: str) -> Any:
 
     @device_func
     def write(out: Reals, row: Int, block: Int, num_blocks: Int, panel: Int, first: Floats, second: Floats) -> None:
-        # A window has one panel, and need not wait for a division.
-        panels_before = uniform(0) if row < panel else row // panel
+        # Neither a window, which has one panel, nor a GEMM's input waits for a division.
+        panels_before = row // TILE_COLUMNS if panel == TILE_COLUMNS else uniform(0) if row < panel else row // panel
         put(row_at(out, (panels_before * (num_blocks - 1) + block) * panel + row, words), first, second)
 
     return write

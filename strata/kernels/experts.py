@@ -58,6 +58,9 @@ from strata.kernels.sizes import (
     LANES,
     MAX_TEAMS,
     ROW_COUNT,
+    ROW_END,
+    ROW_POSITION,
+    ROW_WORDS,
 )
 
 _LOWEST = -(2**31)
@@ -74,10 +77,11 @@ def _keys(logits: Reals, first: Int, num_experts: Int) -> Ints:
     return where(lane() < num_experts - first, maximum(where(bits < 0, bits ^ 0x7FFFFFFF, bits), _LOWEST + 1), _LOWEST)
 
 
-def route(num_vectors: int) -> Any:
+def route(num_vectors: int, by_last_row: bool = False) -> Any:
     """Each row's best experts, the lower index first among equals, and their logits; and a job for each of them.
 
     One group takes a row. The lanes' greatest logits give a floor that few reach. Those are listed, and then ranked.
+    With `by_last_row`, all of a slot's rows get the experts of its last.
     """
     # After the list come words for the writes of idle lanes.
     waste, best_room = num_vectors * LANES, MAX_TEAMS * LANES
@@ -112,11 +116,8 @@ def route(num_vectors: int) -> Any:
         if row >= num_rows:
             return
         bests, counts = as_words(shared(best_room)), as_words(shared(count_room))
-        listed_keys, listed, mine = (
-            as_words(shared(list_room)),
-            as_words(shared(list_room)),
-            row_at(logits, row, stride),
-        )
+        listed_keys, listed, own = as_words(shared(list_room)), as_words(shared(list_room)), rows + row * ROW_WORDS
+        mine = row_at(logits, row + own[ROW_END] - 1 - own[ROW_POSITION] if by_last_row else row, stride)
         counts[0] = 0
         await_earlier()
         for first in span(team() * LANES, num_experts, 2 * num_teams() * LANES):
@@ -148,48 +149,84 @@ def route(num_vectors: int) -> Any:
     return route
 
 
-def sort() -> Any:
-    """Replace the jobs with ones of up to `job_size`. One team takes an expert.
+@device_func
+def _part_of(rows: Words, num_used: Int, part: Int, num_parts: Int) -> tuple[Int, Int]:
+    """The range of the assignments in one of their parts, which is empty if it begins past its end."""
+    count, at_once = rows[ROW_COUNT] * num_used, _SORTED_AT_ONCE * LANES
+    size = (count + num_parts * at_once - 1) // (num_parts * at_once) * at_once
+    return part * size, minimum((part + 1) * size, count)
 
-    `experts` and `order` have 16 words to spare, of which the latter's take the writes of idle lanes.
+
+@device_func
+def _read_choices(chosen: Registers, experts: Words, first: Int, stop: Int, num_experts: Int) -> None:
+    """Several vectors, for which a GPU waits together. What lies past the end counts as no expert."""
+    for n in range(_SORTED_AT_ONCE):
+        i = first + n * LANES
+        chosen[n] = where(i + lane() < stop, load(experts, minimum(i, stop)), num_experts)
+
+
+def count() -> Any:
+    """For `sort`. One team takes an expert and one of up to 16 parts of the assignments.
+
+    An expert's `counts` are a vector with each part's assignments to lower experts, and one with those to itself.
     """
 
-    @device_func
-    def read(chosen: Registers, experts: Words, first: Int, count: Int, num_experts: Int) -> None:
-        """Several vectors, for which a GPU waits together. What lies past the end counts as no expert."""
-        for n in range(_SORTED_AT_ONCE):
-            i = first + n * LANES
-            chosen[n] = where(i + lane() < count, load(experts, minimum(i, count)), num_experts)
-
     @kernel
-    def sort(
-        rows: Words, experts: Words, jobs: Words, order: Words, num_experts: Int, num_used: Int, job_size: Int
-    ) -> None:
-        expert, count = unit(), rows[ROW_COUNT] * num_used
+    def count(rows: Words, experts: Words, counts: Words, num_experts: Int, num_used: Int, num_parts: Int) -> None:
+        expert, part = unit() // num_parts, unit() % num_parts
         if expert >= num_experts:
             return
+        first, stop = _part_of(rows, num_used, part, num_parts)
         chosen, before, found = int_registers(_SORTED_AT_ONCE), spread(0), spread(0)
-        for i in span(0, count, _SORTED_AT_ONCE * LANES):
-            read(chosen, experts, i, count, num_experts)
+        for i in span(first, stop, _SORTED_AT_ONCE * LANES):
+            _read_choices(chosen, experts, i, stop, num_experts)
             for n in range(_SORTED_AT_ONCE):
                 before += where(chosen[n] < expert, 1, 0)
                 found += where(chosen[n] == expert, 1, 0)
-        start, size = sum_across(before), sum_across(found)
-        if size > 0:
-            cursor = spread(start)
-            for other in range(LANES - 1):
-                cursor += where(lane() > other, max_across(where(lane() == other, found, 0)), 0)
-            for i in span(0, count, _SORTED_AT_ONCE * LANES):
-                read(chosen, experts, i, count, num_experts)
-                matches = spread(0)
-                for n in range(_SORTED_AT_ONCE):
-                    matches |= where(chosen[n] == expert, 1 << n, 0)
-                while max_across(matches) != 0:
-                    # The exponent of a float tells the highest bit.
-                    highest = (bits_of(to_float(matches | 1)) >> 23) - 127
-                    order[where(matches != 0, cursor, count + lane())] = i + highest * LANES + lane()
-                    cursor += where(matches != 0, 1, 0)
-                    matches &= (1 << highest) - 1
+        mine = counts + (2 * LANES * expert + part)
+        mine[0], mine[LANES] = sum_across(before), sum_across(found)
+
+    return count
+
+
+def sort() -> Any:
+    """Replace the jobs with ones of up to `job_size`. The teams are `count`'s. `experts` has 16 words to spare."""
+
+    @kernel
+    def sort(
+        rows: Words,
+        experts: Words,
+        counts: Words,
+        jobs: Words,
+        order: Words,
+        num_experts: Int,
+        num_used: Int,
+        num_parts: Int,
+        job_size: Int,
+    ) -> None:
+        expert, part = unit() // num_parts, unit() % num_parts
+        if expert >= num_experts:
+            return
+        mine, chosen = counts + 2 * LANES * expert, int_registers(_SORTED_AT_ONCE)
+        found = where(lane() < num_parts, load(mine, LANES), 0)
+        start, size = sum_across(where(lane() < num_parts, load(mine, 0), 0)), sum_across(found)
+        first, stop = _part_of(rows, num_used, part, num_parts)
+        cursor = start + sum_across(where(lane() < part, found, 0))
+        for i in span(first, stop if size > 0 else first, _SORTED_AT_ONCE * LANES):
+            _read_choices(chosen, experts, i, stop, num_experts)
+            matches = spread(0)
+            for n in range(_SORTED_AT_ONCE):
+                matches |= where(chosen[n] == expert, 1 << n, 0)
+            turn = max_across(matches << 4 | lane())
+            while turn >= LANES:
+                # The exponent of a float tells the highest bit.
+                highest, is_mine = (bits_of(to_float(turn >> 4)) >> 23) - 127, lane() == turn % LANES
+                order[cursor] = i + highest * LANES + turn % LANES
+                cursor += 1
+                matches = where(is_mine, matches & (1 << highest) - 1, matches)
+                turn = max_across(matches << 4 | lane())
+        if part > 0:
+            return
         # These bounds leave each expert enough places without counting the others' jobs.
         end = start + size
         first_job, end_job = start // job_size + minimum(expert, start), end // job_size + minimum(expert + 1, end)

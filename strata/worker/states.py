@@ -96,8 +96,7 @@ class SlotStates:
         absorbed, certain = self._absorbed[slot], self.slots.num_certain(slot)
         if absorbed < certain and self._catch_up_launches:
             self._catch_up_plan = self._catch_up_plan or device.prepare(self._catch_up_launches)
-            row = np.zeros((1, self._work.row_width + self._work.table_width), np.float32)
-            self._work.upload(device, row, np.array([(slot, certain, absorbed, certain, certain)]))
+            self._work.describe(device, np.array([(slot, certain, absorbed, certain, certain)]))
             self._catch_up_plan()
         self._absorbed[slot] = certain
 

@@ -52,7 +52,7 @@ def every_kernel(target_name):
         *(kernel for kernel in chunk if re.search("hyper|merge|arrival", kernel.name)),
         next(kernel for kernel in chunk if "routed_gemm" in kernel.name),
         *tower_kernels(target_name),
-        *map(Kernel.of, ("experts.sort", "expert_cache.exchange")),
+        *map(Kernel.of, ("experts.count", "experts.sort", "expert_cache.exchange")),
         Kernel.of("expert_cache.admit", num_vectors=32),
         Kernel.of("experts.combine", num_used=8, has_shared=True),
         *map(Kernel.of, ("draft_entry.join", "sampling.chain.advance")),

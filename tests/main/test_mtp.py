@@ -20,7 +20,7 @@ from strata.model.synth.random_weights import random_tensor
 from strata.worker.options import StageConfig
 from strata.worker.stage import DeviceStage
 from tests.support.drafts import changed, draft_layer, logits_after
-from tests.support.forms import FORMS, batch_of, opened, same_bits
+from tests.support.forms import DEVICE, FORMS, batch_of, opened, same_bits
 from tests.support.gguf_bytes import fixture_path
 
 MODEL = Model(synthetic_model("flash-tiny,mtp=1"))
@@ -58,7 +58,7 @@ def test_logits_match_llama_cpp():
 def test_first_drafts_of_the_trained_layer_are_the_models_choice():
     model = Model(open_gguf(fixture_path("qwen4exp-trained/qwen4exp-trained-Q4_K_M.gguf")))
     recorded, hits = np.load(fixture_path("qwen4exp-trained/eval.npz")), []
-    stage = DeviceStage(model, open_device("cpu"), StageConfig(max_context=1024), 0, 8)
+    stage = DeviceStage(model, open_device(DEVICE), StageConfig(max_context=1024), 0, 8)
     texts, top_ids = recorded["tokens"].tolist(), recorded["top_ids"]
     with closing(stage), draft_layer(model, num_slots=2) as layer:
         rows = [stage.run(batch_of(model, [tokens], Span(0, 0, 512, 512, 512, reset=True))) for tokens in texts]
@@ -96,7 +96,7 @@ def test_qwen35_follows_the_formulas(name, has_own_ends):
         normed = rms(rows, "blk.4.nextn.shared_head_norm", "output_norm")
         return normed, values("blk.4.nextn.shared_head_head", "output", "token_embd") @ normed[0]
 
-    rows, stage = ROWS[0, :20, :64] * 1e-3, DeviceStage(model, open_device("cpu"), StageConfig(kv_type="f32"), 3, 4)
+    rows, stage = ROWS[0, :20, :64] * 1e-3, DeviceStage(model, open_device(DEVICE), StageConfig(kv_type="f32"), 3, 4)
     with closing(stage), draft_layer(model, kv_type="f32") as layer:
         normed, expected = entries(stage, 0, rms(rows, "output_norm"), TOKENS[0][1:21])
         np.testing.assert_allclose(logits_after(layer, 0, TOKENS[0], rows), expected, atol=1e-3, rtol=0)

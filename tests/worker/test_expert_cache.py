@@ -85,7 +85,7 @@ def test_layers_that_lend_no_places_stream_only_their_absent_experts(monkeypatch
     for form, mib in ((DEVICE, None), (GPU_FORM, 120)):
         with closing(DeviceStage(model, open_device(form), replace(CONFIG, expert_cache_mib=mib), 0, 6)) as stage:
             results.append([(stage.run(batch).tobytes(), stage.traffic.fetched_bytes) for batch in batches])
-    assert sum(not buffer.in_host for buffer in stage._layout.cache.buffers) > 1
+    assert (sum(not buffer.in_host for buffer in stage._layout.cache.buffers) > 1) == (GPU_FORM != "cuda:0")
     assert [rows for rows, _ in results[0]] == [rows for rows, _ in results[1]]
     num_cached = (120 << 20) // (6 * EXPERT_BYTES)
     num_lenders, remainder = divmod(results[1][0][1] // EXPERT_BYTES - 6 * (512 - num_cached), 2 * num_cached)
@@ -148,7 +148,7 @@ def hit_rate(routing, num_experts, num_resident):
         cached = CachedExperts(pair, num_experts, num_resident, counts.at(0))
         table, experts = np.zeros(JOB_EXPERT + JOB_WORDS * num_used, np.int32), Buffer(4 * num_used)
         jobs = Jobs(Buffer(table.nbytes), experts, 1, num_used, 1, num_used, cached.stacks(work, 1, num_used))
-        replay = loaded(device, {1: [*cached.launches(work, jobs, experts)]})[1]
+        replay = loaded(device, {1: [*cached.launches(work, jobs, experts, num_used)]})[1]
         (matrix,) = pair[1].matrices
         stacks, expected = jobs.stacks[matrix], np.concatenate([*matrix.weights.contents()]).reshape(num_experts, -1)
         work.upload(device, np.zeros((1, 32), np.float32))

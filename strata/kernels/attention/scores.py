@@ -47,9 +47,12 @@ def make_scores(tiling: Tiling) -> Any:
     return (_by_lanes if IS_GPU else _by_tiles)(tiling)
 
 
-def make_key_loads(tile: Tile) -> tuple[Any, Any]:
-    """`key(start, vector, k)` is value k of a vector of a tile's keys, unscaled. A float's `scale` is 1."""
-    keys_start = tile.keys_start
+def make_key_loads(tile: Tile, is_held: bool = False) -> tuple[Any, Any]:
+    """`key(start, vector, k)` is value k of a vector of a tile's keys, unscaled. A float's `scale` is 1.
+
+    Keys that are held in registers lie at the very `start`.
+    """
+    keys_start = 0 if is_held else tile.keys_start
     scales_start = tile.scales_start
     vector_bytes = LANES * LANES * CELL_BYTES[tile.kv_type]
     as_cells: Any = FLOAT_VIEWS.get(tile.kv_type)

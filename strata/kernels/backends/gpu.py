@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from functools import partial
 
 from llvmlite import ir
 
@@ -52,6 +53,10 @@ class GpuBackend(Backend):
 
     def swap(self, b: ir.IRBuilder, value: ir.Value, distance: int) -> ir.Value:
         return b.bitcast(self.swap_word(b, b.bitcast(value, I32), distance), value.type)
+
+    def swap_in_step(self, b: ir.IRBuilder, value: ir.Value, distance: int) -> ir.Value:
+        """`swap`, where all the group's teams do the same."""
+        return self.swap(b, value, distance)
 
     def shared(self, b: ir.IRBuilder, count: int) -> ir.Value:
         array = ir.GlobalVariable(b.module, ir.ArrayType(F32, count), b.module.get_unique_name("shared"), LOCAL)
@@ -167,6 +172,11 @@ class NvidiaBackend(GpuBackend):
     def swap_word(self, b: ir.IRBuilder, word: ir.Value, distance: int) -> ir.Value:
         return call(b, "llvm.nvvm.shfl.sync.bfly.i32", I32, self._members(b), word, I32(distance), I32(31))
 
+    def swap_in_step(self, b: ir.IRBuilder, value: ir.Value, distance: int) -> ir.Value:
+        # Half a warp's shuffle comes with a test and a branch, across which nothing is scheduled.
+        word = call(b, "llvm.nvvm.shfl.sync.bfly.i32", I32, I32(-1), b.bitcast(value, I32), I32(distance), I32(31))
+        return b.bitcast(word, value.type)
+
     def barrier(self, b: ir.IRBuilder, whole_group: bool) -> None:
         if whole_group:
             call(b, "llvm.nvvm.barrier0", VOID)
@@ -176,11 +186,12 @@ class NvidiaBackend(GpuBackend):
     def dot4(self, b: ir.IRBuilder, total: ir.Value, codes: ir.Value, x: ir.Value, signed: bool) -> ir.Value:
         return self._instruction(b, "dp4a.s32.s32" if signed else "dp4a.u32.s32", codes, x, total)
 
-    def look_up(self, b: ir.IRBuilder, word: ir.Value, table: Sequence[int]) -> tuple[ir.Value, ir.Value]:
-        # `prmt` picks four of eight bytes by the four low nibbles of its selector, each of which must be below 8.
-        def permute(first: ir.Value, second: ir.Value, selector: ir.Value) -> ir.Value:
-            return self._instruction(b, "prmt.b32", first, second, selector)
+    def permute(self, b: ir.IRBuilder, first: ir.Value, second: ir.Value, selector: ir.Value) -> ir.Value:
+        """Four of eight bytes, by the four low nibbles of the selector."""
+        return self._instruction(b, "prmt.b32", first, second, selector)
 
+    def look_up(self, b: ir.IRBuilder, word: ir.Value, table: Sequence[int]) -> tuple[ir.Value, ir.Value]:
+        permute = partial(self.permute, b)
         t = [I32(sum(entry % 256 << 8 * j for j, entry in enumerate(table[i : i + 4]))) for i in (0, 4, 8, 12)]
         within = b.and_(word, I32(0x77777777))
         between = b.or_(b.and_(b.lshr(word, I32(1)), I32(0x44444444)), I32(0x32103210))

@@ -34,9 +34,8 @@ from strata.kernels.lanes import (
     row_at,
     shared,
     span,
-    spread,
     start_copy,
-    swap,
+    swap_in_step,
     team,
     unit,
     where,
@@ -59,6 +58,8 @@ from strata.kernels.sizes import (
 _BATCH = 16
 # A team's lanes are (parts of the keys, pairs of value columns). With two columns, each key that is read serves twice.
 _TEAM_PAIRS, _HALF_TEAM = LANES // KEY_PARTS, LANES // 2
+# The pass's rows, the first of them that is the slot's, and `kept_start`.
+_SlotRows = tuple[Words, Int, Int]
 
 
 @device_func
@@ -111,7 +112,10 @@ def prepare(head_size: int, num_taps: int) -> Any:
 
 
 def recur(head_size: int, num_taps: int, max_teams: int) -> Any:
-    """The recurrence. A group takes some value columns of a slot's head, and a lane one part of two columns' keys."""
+    """The recurrence. A group takes some value columns of a slot's head, and a lane one part of two columns' keys.
+
+    A step multiplies the state by its own key and by the query of the step before, so one more step ends the rows.
+    """
     _, remember, place_of, _ = make_input_steps(head_size, num_taps)
     ring_rows, input_size = ring_shape(head_size, num_taps)
     num_keys, group_columns = head_size // KEY_PARTS, 2 * max_teams * _TEAM_PAIRS
@@ -122,7 +126,7 @@ def recur(head_size: int, num_taps: int, max_teams: int) -> Any:
     values_start = 2 * KEY_PARTS * pitch
     gates_start = values_start + group_columns
     row_size = gates_start + 4
-    room = (2 * _BATCH + 1) * row_size
+    room = 2 * _BATCH * row_size
     num_pieces = row_size // 4
     rows_at_once = max(max_teams * LANES // num_pieces, 1)
     num_copies = -(-num_pieces // (max_teams * LANES))
@@ -138,33 +142,55 @@ def recur(head_size: int, num_taps: int, max_teams: int) -> Any:
         return place_of(part // KEY_PARTS, head) + part % KEY_PARTS * num_keys + minimum(i % pitch, num_keys - 4)
 
     @device_func
-    def across_parts(x: Floats) -> Floats:
-        pair = x + swap(x, _TEAM_PAIRS)
-        return pair + swap(pair, _HALF_TEAM)
+    def copy_batch(
+        staged: Shared, inputs: Reals, stride: Int, slot_rows: _SlotRows, head: Head, first_column: Int, batch: Int
+    ) -> None:
+        """Start to copy the steps from position `batch` on. A lane copies the same piece of several."""
+        rows, start, kept_start = slot_rows
+        mine = rows + start * ROW_WORDS
+        first, absorbed, end = mine[ROW_POSITION], mine[ROW_ABSORBED], mine[ROW_END]
+        for copy in range(num_copies):
+            piece, first_r = item() % num_pieces + copy * max_teams * LANES, item() // num_pieces
+            if piece < num_pieces and first_r < rows_at_once:
+                source, to = inputs + source_of(4 * piece, head, first_column), staged + 4 * piece
+                position = batch - where(4 * piece // (KEY_PARTS * pitch) == QUERY, 1, 0)
+                if first <= position <= end - _BATCH:
+                    source = row_at(source, start + position - first + first_r, stride)
+                    for i in range(0, _BATCH, rows_at_once):
+                        if i + rows_at_once <= _BATCH or i + first_r < _BATCH:
+                            start_copy(to + (i + first_r) * row_size, source + i * stride)
+                else:
+                    for r in span(first_r, minimum(end + 1 - batch, _BATCH), rows_at_once):
+                        row = _input_row(rows, start, maximum(minimum(position + r, end - 1), absorbed), kept_start)
+                        start_copy(to + r * row_size, row_at(source, row, stride))
 
     @device_func
-    def recall(recalled: Registers, s: Registers, x: Shared, part: Int) -> None:
-        """S'k."""
-        for c in range(2):
-            total = spread(0.0)
-            for j in range(num_keys):
-                total = fma(s[2 * j + c], load_packed(x + (KEY * KEY_PARTS + part) * pitch, j), total)
-            recalled[c] = across_parts(total)
-
-    @device_func
-    def absorb(outs: Registers, recalled: Registers, s: Registers, x: Shared, part: Int, column: Int) -> None:
-        """S = decay * S + k (beta (v - decay * S'k))'. Leaves S'q, and the next row's S'k, summed beside it."""
+    def step(s: Registers, x: Shared, part: Int, column: Int) -> Floats:
+        """S = decay * S + k (beta (v - decay * S'k))'. Gives S'q from before that, for the column `part` % 2."""
         query, key = x + (QUERY * KEY_PARTS + part) * pitch, x + (KEY * KEY_PARTS + part) * pitch
         beta, decay = load_packed(x + gates_start, 0), load_packed(x + gates_start, 1)
+        keys, recalled, outs = float_registers(num_keys), float_registers(2), float_registers(2)
         for c in range(2):
-            change = (x[values_start + column + c] - recalled[c] * decay) * beta
-            outs[c] = recalled[c] = 0.0
-            for j in range(num_keys):
-                s[2 * j + c] = state = fma(change, load_packed(key, j), s[2 * j + c] * decay)
-                outs[c] = fma(state, load_packed(query, j), outs[c])
-                recalled[c] = fma(state, load_packed(key + row_size, j), recalled[c])
+            recalled[c] = outs[c] = 0.0
+        for j in range(num_keys):
+            keys[j] = load_packed(key, j)
+            for c in range(2):
+                recalled[c] = fma(s[2 * j + c], keys[j], recalled[c])
         for c in range(2):
-            outs[c], recalled[c] = across_parts(outs[c]), across_parts(recalled[c])
+            recalled[c] += swap_in_step(recalled[c], _TEAM_PAIRS)
+        for c in range(2):
+            recalled[c] += swap_in_step(recalled[c], _HALF_TEAM)
+        for j in range(num_keys):
+            for c in range(2):
+                outs[c] = fma(s[2 * j + c], load_packed(query, j), outs[c])
+        for c in range(2):
+            recalled[c] = (x[values_start + column + c] - recalled[c] * decay) * beta
+        for n in range(num_states):
+            s[n] = fma(recalled[n % 2], keys[n // 2], s[n] * decay)
+        is_first = part % 2 == 0
+        kept, given = where(is_first, outs[0], outs[1]), where(is_first, outs[1], outs[0])
+        pair = kept + swap_in_step(given, _TEAM_PAIRS)
+        return pair + swap_in_step(pair, _HALF_TEAM)
 
     @kernel
     def recur(
@@ -191,31 +217,25 @@ def recur(head_size: int, num_taps: int, max_teams: int) -> Any:
         tile, within = (first_column + column) // LANES, (first_column + column) % LANES
         stored = row_at(state, (slot * num_heads + head) * (head_size // LANES) + tile, head_size * LANES)
         stored = stored + (part * num_keys * LANES + within)
-        s, outs, recalled, staged = float_registers(num_states), float_registers(2), float_registers(2), shared(room)
+        s, staged = float_registers(num_states), shared(room)
         for n in range(num_states):
             s[n] = where(absorbed > 0, stored[n // 2 * LANES + n % 2], 0.0)
 
-        certain, outputs = mine[ROW_CERTAIN], inputs + (place_of(VALUE, this_head) + first_column + column)
-        for batch in span(absorbed - _BATCH, end, _BATCH):
+        certain = mine[ROW_CERTAIN]
+        outputs = inputs + (place_of(VALUE, this_head) + first_column + column + part % 2)
+        for batch in span(absorbed - _BATCH, end + 1, _BATCH):
             finish_copies()
             now = staged + (batch + _BATCH - absorbed) % (2 * _BATCH) * row_size
             later = staged + (batch + 2 * _BATCH - absorbed) % (2 * _BATCH) * row_size
-            for copy in range(num_copies):
-                piece, first_r = item() % num_pieces + copy * max_teams * LANES, item() // num_pieces
-                if piece < num_pieces and first_r < rows_at_once:
-                    source = inputs + source_of(4 * piece, this_head, first_column)
-                    for r in span(first_r, minimum(end - batch - _BATCH, _BATCH), rows_at_once):
-                        row = _input_row(rows, start, batch + _BATCH + r, kept_start)
-                        start_copy(later + (r * row_size + 4 * piece), row_at(source, row, input_stride))
-            begin, stop = maximum(batch, absorbed), minimum(batch + _BATCH, end)
-            recall(recalled, s, now, part)
+            copy_batch(later, inputs, input_stride, (rows, start, kept_start), this_head, first_column, batch + _BATCH)
+            begin, stop = maximum(batch, absorbed), minimum(batch + _BATCH, end + 1)
             while begin < stop:
                 pause = minimum(certain, stop) if begin < certain else stop
                 for position in span(begin, pause):
-                    absorb(outs, recalled, s, now + (position - batch) * row_size, part, column)
-                    if (position >= first) & (part < 2):
-                        out = where(part == 0, outs[0], outs[1])
-                        row_at(outputs, start + position - first, input_stride)[part] = own(out)
+                    out = step(s, now + (position - batch) * row_size, part, column)
+                    # The first step has no query, and its own value is staged already.
+                    row = _input_row(rows, start, maximum(position - 1, absorbed), kept_start)
+                    row_at(outputs, row, input_stride)[0] = own(out)
                 if pause == certain:
                     for n in range(num_states):
                         stored[n // 2 * LANES + n % 2] = own(s[n])

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from strata.kernels.formats import grids, k_quants, mxfp4, small_blocks
 from strata.kernels.formats.fields import IQ4_GRID_WORDS
+from strata.kernels.formats.signs import IQ2_ENTRY_WORDS
 
 
 class Format(NamedTuple):
@@ -46,9 +47,9 @@ FORMATS = {
     "IQ4_XS": Format(k_quants.decode_iq4_xs, 256, 136, bits=8, group=32, grid_words=IQ4_GRID_WORDS),
     "IQ1_S": Format(grids.decode_iq1_s, 256, 50, bits=8, group=32, grid_words=2048),
     "IQ1_M": Format(grids.decode_iq1_m, 256, 56, bits=8, group=16, grid_words=2048),
-    "IQ2_XXS": Format(grids.decode_iq2_xxs, 256, 66, bits=8, group=32, grid_words=512),
-    "IQ2_XS": Format(grids.decode_iq2_xs, 256, 74, bits=8, group=16, grid_words=1024),
-    "IQ2_S": Format(grids.decode_iq2_s, 256, 82, bits=8, group=16, grid_words=2048),
+    "IQ2_XXS": Format(grids.decode_iq2_xxs, 256, 66, bits=8, group=32, grid_words=256 * IQ2_ENTRY_WORDS),
+    "IQ2_XS": Format(grids.decode_iq2_xs, 256, 74, bits=8, group=16, grid_words=512 * IQ2_ENTRY_WORDS),
+    "IQ2_S": Format(grids.decode_iq2_s, 256, 82, bits=8, group=16, grid_words=1024 * IQ2_ENTRY_WORDS),
     "IQ3_XXS": Format(grids.decode_iq3_xxs, 256, 98, bits=8, group=32, grid_words=256),
     "IQ3_S": Format(grids.decode_iq3_s, 256, 110, bits=8, group=32, grid_words=512),
 }

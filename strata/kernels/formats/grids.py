@@ -1,99 +1,17 @@
 """The formats that store indexes into a grid of 4 or 8 magnitudes, with signs apart.
 
-On a CPU, where fetching an entry is what costs, an entry of `grid` is one word of nibbles: the rank of each magnitude,
-the first four in the bytes' low nibbles and the last four in their high ones. A sign goes in a nibble's top bit, and
-one table look-up then gives eight codes. On a GPU, where that look-up costs more, an entry is the magnitudes' bytes.
-IQ1's entries are nibbles on both.
+`strata.kernels.formats.signs` says what an entry of `grid` is on each target. IQ1's entries are nibbles on all.
 """
-
-from typing import Any
 
 from numba_dpex import device_func
 
-from strata.kernels.formats.fields import Affine, bit_in_each_byte, half_at, scaled, word, word_at
-from strata.kernels.lanes import (
-    IS_GPU,
-    LACKS_BYTE_SHUFFLE,
-    Bytes,
-    Floats,
-    Int,
-    Ints,
-    Registers,
-    Words,
-    float_of_half,
-    nibble_table,
-    to_float,
-)
+from strata.kernels.formats.fields import Affine, half_at, scaled, word, word_at
+from strata.kernels.formats.signs import make_entries, wide_index
+from strata.kernels.lanes import Bytes, Floats, Int, Ints, Registers, Words, float_of_half, to_float
 
-_SIGN_BITS = 0x88888888
-_LAST_SIGN = 0x80000000
-
-
-@device_func
-def _seven_signs(bits: Ints) -> Ints:
-    """The low seven bits, as the signs of the first seven nibbles."""
-    return (bits & 127) * 0x01020408 & _SIGN_BITS
-
-
-@device_func
-def _eight_signs(bits: Ints) -> Ints:
-    return _seven_signs(bits) | bits << 24 & _LAST_SIGN
-
-
-@device_func
-def _even_signs(bits: Ints) -> Ints:
-    """Seven signs, and an eighth that makes the number of minuses even. The product adds them up in its top bit."""
-    signs = _seven_signs(bits)
-    return signs | signs * 0x11111111 & _LAST_SIGN
-
-
-@device_func
-def _ones_by_nibbles(signs: Ints, mask: Int) -> tuple[Ints, Ints]:
-    """Bits 0 to 3, and bits 4 to 7 as far as `mask` has them, each as the lowest bits of a word's bytes."""
-    return bit_in_each_byte(signs), bit_in_each_byte(signs >> 4 & mask >> 4)
-
-
-@device_func
-def _ones_by_pairs(signs: Ints, mask: Int) -> tuple[Ints, Ints]:
-    """The same with a factor of 16 bits, since an Intel GPU takes two instructions for a wider one."""
-    doubled = (signs & 0x33 | signs << 14 & (mask & 0xCC) << 14) * 0x81
-    return doubled & 0x01010101, doubled >> 4 & 0x01010101
-
-
-_ones = _ones_by_pairs if LACKS_BYTE_SHUFFLE else _ones_by_nibbles
-
-
-@device_func
-def _negated(magnitudes: Ints, ones: Ints) -> Ints:
-    """The bytes where `ones` has a 1. No magnitude is 0, so nothing is borrowed."""
-    return magnitudes - ones ^ ones * 255
-
-
-def _entries(magnitudes: tuple[int, ...], entry_size: int, even: bool) -> Any:
-    """A device function from two indexes and the low bits of `signs` to eight codes. An entry of 8 takes the first."""
-    positive = (*magnitudes, *[0] * (8 - len(magnitudes)))
-    levels = nibble_table((*positive, *(-magnitude for magnitude in positive)))
-    sign_bits = _even_signs if even else _eight_signs
-
-    @device_func
-    def from_ranks(grid: Words, first: Ints, second: Ints, signs: Ints) -> tuple[Ints, Ints]:
-        return levels((grid[first] if entry_size == 8 else grid[first] | grid[second] << 4) | sign_bits(signs))
-
-    @device_func
-    def from_bytes(grid: Words, first: Ints, second: Ints, signs: Ints) -> tuple[Ints, Ints]:
-        low, high = _ones(signs, 127 if even else 255)
-        if even:
-            high |= (low + high) * 0x01010101 & 0x01000000
-        if entry_size == 8:
-            return _negated(grid[2 * first], low), _negated(grid[2 * first + 1], high)
-        return _negated(grid[first], low), _negated(grid[second], high)
-
-    return from_bytes if IS_GPU else from_ranks
-
-
-_iq2_even, _iq2_s = _entries((8, 25, 43), 8, even=True), _entries((8, 25, 43), 8, even=False)
-_iq3_xxs = _entries((4, 12, 20, 28, 36, 44, 52, 62), 4, even=True)
-_iq3_s = _entries((1, 3, 5, 7, 9, 11, 13, 15), 4, even=False)
+_iq2_even, _iq2_s = make_entries((8, 25, 43), 8, even=True), make_entries((8, 25, 43), 8, even=False)
+_iq3_xxs = make_entries((4, 12, 20, 28, 36, 44, 52, 62), 4, even=True)
+_iq3_s = make_entries((1, 3, 5, 7, 9, 11, 13, 15), 4, even=False)
 
 
 @device_func
@@ -135,7 +53,7 @@ def decode_iq2_xs(block: Bytes, part: Int, codes: Registers, grid: Words) -> Aff
 def decode_iq2_s(block: Bytes, part: Int, codes: Registers, grid: Words) -> Affine:
     low, signs, high = word(block, part), word(block, 8 + part), word(block, 16 + part // 4) >> part % 4 * 8
     for j in range(4):
-        index = low >> 8 * j & 255 | high << 8 - 2 * j & 0x300
+        index = wide_index(low, high, j, 2)
         codes[2 * j], codes[2 * j + 1] = _iq2_s(grid, index, index, signs >> 8 * j)
     levels = word(block, 18 + part // 4) >> part % 4 * 8
     return _two_scales(half_at(block, 80) * 0.125, levels & 15, levels >> 4 & 15)
@@ -154,8 +72,8 @@ def decode_iq3_xxs(block: Bytes, part: Int, codes: Registers, grid: Words) -> Af
 def decode_iq3_s(block: Bytes, part: Int, codes: Registers, grid: Words) -> Affine:
     signs, high = word(block, 16 + part), word_at(block, 96 + part // 4 * 4) >> part % 4 * 8
     for j in range(4):
-        low = word(block, 2 * part + j // 2) >> j % 2 * 16
-        first, second = low & 255 | high << 8 - 2 * j & 256, low >> 8 & 255 | high << 7 - 2 * j & 256
+        low, ninths = word(block, 2 * part + j // 2), high >> j // 2 * 4
+        first, second = wide_index(low, ninths, j % 2 * 2, 1), wide_index(low, ninths, j % 2 * 2 + 1, 1)
         codes[2 * j], codes[2 * j + 1] = _iq3_s(grid, first, second, signs >> 8 * j)
     level = word_at(block, 104) >> part * 4 & 15
     return _two_scales(half_at(block, 108), level, level)

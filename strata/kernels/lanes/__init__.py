@@ -28,6 +28,7 @@ from strata.kernels.lanes.arithmetic import (
     sqrt,
     sum_across,
     swap,
+    swap_in_step,
     to_float,
     to_int,
     uniform,

@@ -9,6 +9,7 @@ from numba import types
 
 from strata.kernels.backends import BACKEND
 from strata.kernels.backends.base import F16, F32, I16, I32, call, constant
+from strata.kernels.backends.gpu import GpuBackend
 from strata.kernels.lanes.values import (
     FLOATS,
     INTS,
@@ -185,6 +186,13 @@ def signed_byte(b: ir.IRBuilder, word: Operand, index: Operand) -> Operand:
 def swap(b: ir.IRBuilder, x: Operand, distance: Operand) -> Operand:
     """The value of the lane whose number is this one's xor the constant `distance`."""
     return Operand(x.kind, BACKEND.swap(b, x.value, distance.literal))
+
+
+@primitive
+def swap_in_step(b: ir.IRBuilder, x: Operand, distance: Operand) -> Operand:
+    """For a GPU alone: a quicker `swap`, which an even number of teams, the whole group, must reach together."""
+    assert isinstance(BACKEND, GpuBackend)
+    return Operand(x.kind, BACKEND.swap_in_step(b, x.value, distance.literal))
 
 
 @primitive

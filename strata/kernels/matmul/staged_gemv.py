@@ -19,6 +19,7 @@ from strata.kernels.lanes import (
     Reals,
     Shared,
     Words,
+    as_words,
     await_earlier,
     finish_copies,
     float_registers,
@@ -151,11 +152,27 @@ def _make_input_copy(weight_type: str, columns: int, num_blocks: int, sets: int,
     return stage
 
 
+@cache
+def _make_grid_copy(weight_type: str, num_teams: int) -> Any:
+    """The same for the format's grid. It gives the place where that will be."""
+    num_words, sweep_words = FORMATS[weight_type].grid_words if weight_type in FORMATS else 0, 4 * num_teams * LANES
+
+    @device_func
+    def stage(grid: Words) -> Words:
+        staged = as_words(shared(num_words))
+        for first in range(0, num_words, sweep_words):
+            if first + 4 * item() < minimum(first + sweep_words, num_words):
+                start_copy(staged + (first + 4 * item()), grid + (first + 4 * item()))
+        return staged
+
+    return stage if num_words else make_grid_copy(weight_type)
+
+
 def gemv(weight_type: str, columns: int, num_blocks: int, num_splits: int, sets: int, max_teams: int) -> Any:
-    """As `general.matmul`, for one panel."""
+    """As `general.matmul`, for one panel. That has `num_shares` times `columns`, and a group takes one share."""
     fetch, add, total, _, split_bytes, x_room = make_dot(weight_type, columns, num_blocks, sets)
-    stage, stage_grid = _make_input_copy(weight_type, columns, num_blocks, sets, max_teams), make_grid_copy(weight_type)
-    block_words = columns * BLOCK_WORDS[encoding_of(weight_type)]
+    stage = _make_input_copy(weight_type, columns, num_blocks, sets, max_teams)
+    stage_grid, share_words = _make_grid_copy(weight_type, max_teams), columns * BLOCK_WORDS[encoding_of(weight_type)]
 
     @kernel
     def gemv(
@@ -166,22 +183,24 @@ def gemv(weight_type: str, columns: int, num_blocks: int, num_splits: int, sets:
         y: Reals,
         y_stride: Int,
         num_tiles: Int,
+        num_shares: Int,
         bias: Maybe[Reals],
         has_bias: Int,
         accumulate: Int,
     ) -> None:
-        first_tile, split, staged = group() // num_splits * sets, group() % num_splits, shared(x_room)
+        stretch, share, staged = group() // num_shares, group() % num_shares, shared(x_room)
+        first_tile, split = stretch // num_splits * sets, stretch % num_splits
         fetched = fetch(held_bytes(), row_at(weights, (first_tile + team() % sets) * num_splits + split, split_bytes))
         staged_grid = stage_grid(grid)
         await_earlier()
-        live = rows[ROW_COUNT]
-        stage(staged, x + split * num_blocks * block_words, uniform(block_words))
+        live = rows[ROW_COUNT] - share * columns
+        stage(staged, x + (split * num_blocks * num_shares + share) * share_words, num_shares * share_words)
         finish_copies()
         parts = add(fetched, staged_grid, staged)
         for first in range(0, sets * columns, max_teams):
             column, tile = (first + team()) // sets, first_tile + (first + team()) % sets
             if (team() < max_teams) & (column < minimum(live, columns)) & (tile < num_tiles):
-                out = row_at(y, column, y_stride) + y_stride // num_splits * split
+                out = row_at(y, share * columns + column, y_stride) + y_stride // num_splits * split
                 found = total(parts, tile - first_tile, column)
                 if has_bias != 0:
                     found += load(bias, tile * LANES)
@@ -198,8 +217,8 @@ def routed_gemv(weight_type: str, num_blocks: int, num_tiles: int, per_row: int,
     The launch ahead may write the jobs if `per_row` is not 0. Otherwise it may write the input, a row for each job.
     """
     fetch, add, total, _, tile_bytes, x_room = make_dot(weight_type, 1, num_blocks, sets)
-    stage, stage_grid = _make_input_copy(weight_type, 1, num_blocks, sets, max_teams), make_grid_copy(weight_type)
-    x_words, jobs_per_row = BLOCK_WORDS[encoding_of(weight_type)], max(per_row, 1)
+    stage, jobs_per_row = _make_input_copy(weight_type, 1, num_blocks, sets, max_teams), max(per_row, 1)
+    stage_grid, x_words = _make_grid_copy(weight_type, max_teams), BLOCK_WORDS[encoding_of(weight_type)]
 
     @kernel
     def routed_gemv(
@@ -216,13 +235,14 @@ def routed_gemv(weight_type: str, num_blocks: int, num_tiles: int, per_row: int,
     ) -> None:
         job, tile, staged = group() % max_jobs, group() // max_jobs * sets + team() % sets, shared(x_room)
         row = job // jobs_per_row
-        mine, staged_grid = x + (row // panel * num_blocks * panel + row % panel) * x_words, stage_grid(grid)
+        mine = x + (row // panel * num_blocks * panel + row % panel) * x_words
         if per_row:
             await_earlier()
         num_jobs, expert = settled(jobs, JOB_COUNT), settled(jobs, job * JOB_WORDS + JOB_EXPERT)
         if job >= num_jobs:
             return
         fetched = fetch(held_bytes(), expert_tile((weights, absent, num_resident), expert, num_tiles, tile, tile_bytes))
+        staged_grid = stage_grid(grid)
         if not per_row:
             await_earlier()
         stage(staged, mine, panel * x_words)

@@ -204,10 +204,12 @@ def _make_dot(weight_type: str, min_steps: int) -> tuple[Any, int]:
                     for i in range(start, start + _STAGE):
                         stored = held + i // parts * tile_block_bytes
                         unpack(decoded + (i - start) * row_words, stored, i % parts, staged_grid)
+                    finish_copies()
+                    later = staged + after % (2 * _STAGE) * column_words
+                    copy_stage(later, x + after * _PANEL_WORDS, num_copied - after)
+                    # Only now, since a wait for the copies is also one for every load that is under way.
                     if start + _STAGE == num_held:
                         fetch(held, tile, after, count)
-            finish_copies()
-            copy_stage(staged + after % (2 * _STAGE) * column_words, x + after * _PANEL_WORDS, num_copied - after)
             now = staged + first % (2 * _STAGE) * column_words
             for steps in range(min_steps, _STEPS + 1):
                 if min_steps == _STEPS or num_steps == steps:

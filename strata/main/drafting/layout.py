@@ -16,6 +16,7 @@ from strata.model.architectures.builder import Builder
 from strata.model.blocks.attention import Attention
 from strata.model.blocks.hyper import fused
 from strata.model.draft_file import build_draft_layer, find_draft_file, has_draft_layer, open_draft_file
+from strata.model.files.recent_rows import RecentRows
 from strata.model.model import Model
 from strata.model.ops.kv_pages import Pages
 from strata.model.ops.tiling import MAX_WINDOW, plan_widths
@@ -60,14 +61,17 @@ class DraftLayout:
         pages = Pages(stage.kv_type, *sizes, sliding_window=options.mtp_window)
         build, self.work = Builder(file, g, target, pages), Workspace(target, g.row_width, self.chunk_rows)
         self.entry, layer, read = build_draft_layer(build)
-        for block in expert_blocks([layer]) if target.is_gpu and options.cached_share < 1 else ():
-            ExpertCache([layer], int(options.cached_share * block.num_experts))
+        for block in expert_blocks([layer]):
+            block.drafted_slots = stage.num_slots
+            if target.is_gpu and options.cached_share < 1:
+                ExpertCache([layer], int(options.cached_share * block.num_experts))
 
         prefix = f"blk.{g.num_layers}."
         embedding, output = (f"{prefix}nextn.{name}.weight" for name in ("embed_tokens", "shared_head_head"))
-        self.embedding = (
-            build.tensors.get(embedding, g.vocab_size, g.width) if embedding in file.tensors else model.embedding
-        )
+        self.embedding, self.recent_embeddings = model.embedding, model.recent_embeddings
+        if embedding in file.tensors:
+            self.embedding = build.tensors.get(embedding, g.vocab_size, g.width)
+            self.recent_embeddings = RecentRows(self.embedding)
         name = next(name for name in (output, "output.weight", "token_embd.weight") if name in file.tensors)
         matrix, shared = build.tensors.matrix(name, g.vocab_size, g.width), None if name == output else head.output
         self.vocabulary = DraftVocabulary(build, read, self.embedding, matrix, shared, self.work, max_step_rows)

@@ -19,7 +19,6 @@ from strata.main.drafting.chains import Chain, ChainStart
 from strata.main.drafting.layout import DraftLayout
 from strata.main.drafting.odds import Guess
 from strata.main.drafting.stored import Manifest, StoredDrafts, named_pages, new_order
-from strata.model.files.recent_rows import RecentRows
 from strata.model.ops.image_grids import Grids
 from strata.model.ops.tiling import MAX_WINDOW
 from strata.worker.disk.folder import Folder
@@ -60,7 +59,6 @@ class DraftLayer:
         self._unadmitted: list[int] = []
         # A GPU gets as many steps at once as each of the latest runs took. A CPU loses nothing by a look after each.
         self.recent_steps = deque[int](maxlen=_REMEMBERED_RUNS * device.target.is_gpu)
-        self._embeddings = RecentRows(layout.embedding)
 
     @property
     def num_plans(self) -> int:
@@ -235,7 +233,7 @@ class DraftLayer:
         held.waiting = [held.waiting[-1].copy()]
 
     def _upload(self, spans: list[Span], rows: list[np.ndarray], tokens: Sequence[int]) -> None:
-        self._layout.entry.upload(self._device, self._embeddings.get(tokens))
+        self._layout.entry.upload(self._device, self._layout.recent_embeddings.get(tokens))
         self._layout.work.upload(self._device, np.array(rows), self._states.places(spans))
 
     def _order(self, span: Span) -> None:

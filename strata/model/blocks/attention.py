@@ -139,7 +139,7 @@ class Attention:
         if variants.uses_staged_attention(target, width, size, self._max_runs()):
             num_teams = size // variants.STAGED_TEAM_VALUES
             cache |= dict(heads=tiling["heads"], max_teams=num_teams)
-            kernel = Kernel.of("attention.staged_prefill.attend", variants.ALL_REGISTERS, **cache)
+            kernel = Kernel.of("attention.staged_prefill.attend", variants.STAGED_ATTENTION_NEEDS, **cache)
             yield Launch(kernel, num_head_groups, num_teams, arguments)
         else:
             num_parts = min(-(-(_GPU_GROUPS if target.is_gpu else _CPU_GROUPS) // num_head_groups), num_records)

@@ -50,11 +50,11 @@ class CachedExperts:
     def lend(self) -> None:
         self.lodgings = {matrix: Buffer(stack.num_bytes, in_host=True) for matrix, stack in self.resident.items()}
 
-    def stacks(self, work: Workspace, width: int, num_used: int) -> Mapping[Matrix, Stacks]:
-        """Where the routed matmuls of that plan find the experts."""
+    def stacks(self, work: Workspace, width: int, most_used: int) -> Mapping[Matrix, Stacks]:
+        """Where the routed matmuls of that plan find the experts, of which a pass has up to `most_used`."""
         count = self.num_resident
         if work is not self.streaming_work:
-            others = self._landing(work, width, num_used) or self.absent
+            others = self._landing(work, width, most_used) or self.absent
             return {matrix: Stacks(self.resident[matrix], others[matrix], count) for matrix in self._matrices}
         return {
             matrix: Stacks(
@@ -63,9 +63,9 @@ class CachedExperts:
             for matrix, start in self._staging(work).items()
         }
 
-    def launches(self, work: Workspace, jobs: Jobs, experts: Buffer) -> Iterator[Launch]:
+    def launches(self, work: Workspace, jobs: Jobs, experts: Buffer, most_used: int) -> Iterator[Launch]:
         """What comes between the routing and the matmuls."""
-        may_move, landing = work is not self.streaming_work, self._landing(work, jobs.width, jobs.num_used)
+        may_move, landing = work is not self.streaming_work, self._landing(work, jobs.width, most_used)
         moves = work.scratch("expert moves", 4 * (1 + 2 * self._num_experts))
         common: Arguments = dict(moves=moves, num_resident=self.num_resident)
         arguments = dict(common, rows=work.rows, experts=experts, jobs=jobs.table, num_used=jobs.num_used)
@@ -95,8 +95,7 @@ class CachedExperts:
             absent_bytes = self._num_experts * matrix.matrix_bytes - resident_bytes
             yield Copy(start.at(resident_bytes), self.absent[matrix].at(0), absent_bytes)
 
-    def _landing(self, work: Workspace, width: int, num_used: int) -> Mapping[Matrix, Place]:
-        count = min(width * num_used, self._num_experts)
+    def _landing(self, work: Workspace, width: int, count: int) -> Mapping[Matrix, Place]:
         return _side_by_side(work, "landed experts", self._matrices, count) if width <= MAX_WINDOW else {}
 
     def _staging(self, work: Workspace) -> Mapping[Matrix, Place]:

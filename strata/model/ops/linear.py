@@ -73,9 +73,10 @@ class Matrix:
         num_panels, num_blocks = -(-width // panel), self.num_blocks // num_splits
         arguments: Arguments = dict(rows=rows, weights=self.weights, grid=self.grid, x=x, y=y, y_stride=y_stride)
         arguments = dict(arguments, num_tiles=num_tiles, bias=self._bias, has_bias=bool(self._bias), accumulate=add)
-        if gemv := variants.staged_gemv(self._target, self.weight_type, width, num_blocks):
-            kernel = self._gemv("gemv", gemv, columns=panel, num_blocks=num_blocks, num_splits=num_splits)
-            return Launch(kernel, -(-num_tiles // gemv.sets) * num_splits, gemv.num_teams, arguments)
+        if gemv := variants.shared_gemv(self._target, self.weight_type, width, num_blocks, num_tiles * num_splits):
+            kernel = self._gemv("gemv", gemv, columns=gemv.columns, num_blocks=num_blocks, num_splits=num_splits)
+            num_groups, num_shares = -(-num_tiles // gemv.sets) * num_splits, panel // gemv.columns
+            return Launch(kernel, num_groups * num_shares, gemv.num_teams, dict(arguments, num_shares=num_shares))
         arguments = dict(arguments, num_blocks=num_blocks, panel=panel, num_panels=num_panels, num_splits=num_splits)
         return self._tiled(width, num_panels, num_splits, arguments, is_routed=False)
 

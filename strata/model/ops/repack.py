@@ -126,7 +126,7 @@ def grid_words(type_name: str, target: Target) -> np.ndarray:
     if reference is None or reference.grid_hex is None:
         return np.empty(0, np.uint32)
     reference.init_grid()
-    if target.is_gpu and not type_name.startswith("IQ1"):
+    if type_name.startswith({"cpu": (), "intel": ("IQ2", "IQ3"), "nvidia": ("IQ3",)}[target.backend]):
         return reference.grid.astype(np.uint8).ravel().view(np.uint32)
     ranks = np.searchsorted(reference.grid_map, reference.grid.reshape(reference.grid_shape))
     shifts = np.array([0, 8, 16, 24, 4, 12, 20, 28])[: ranks.shape[1]]

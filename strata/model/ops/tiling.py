@@ -11,7 +11,7 @@ MAX_WINDOW = 8
 MAX_NARROW = 32
 CPU_PANEL = 32
 # Few sizes mean few kernels.
-_WINDOWS = 1, 2, 4, 6, MAX_WINDOW
+WINDOWS = 1, 2, 4, 6, MAX_WINDOW
 _SHORT_CHUNK = 64
 # Fewer than these leave a large GPU's cores idle if they go in pairs.
 _FEW_TILES = 256
@@ -20,12 +20,12 @@ _FEW_TEAMS = 4
 
 def plan_widths(max_rows: int) -> list[int]:
     """The widths that get a plan: windows, batches of them, a short chunk and a full one."""
-    return sorted({min(width, max_rows) for width in (*_WINDOWS, 16, MAX_NARROW, _SHORT_CHUNK, max_rows)})
+    return sorted({min(width, max_rows) for width in (*WINDOWS, 16, MAX_NARROW, _SHORT_CHUNK, max_rows)})
 
 
 def columns(target: Target, encoding: str, width: int) -> int:
     """The columns that a team multiplies with each weight that it decodes."""
-    window = next((size for size in _WINDOWS if size >= width), MAX_WINDOW)
+    window = next((size for size in WINDOWS if size >= width), MAX_WINDOW)
     if target.is_gpu:
         return window
     if encoding == "f32":

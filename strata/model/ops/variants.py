@@ -13,7 +13,7 @@ from strata.kernels.attention.sizes import MAX_SPLITS
 from strata.kernels.sizes import BLOCK, BLOCK_WORDS, FLOAT_TYPES, HELD_BYTES, LANES, SEGMENT, TILE_COLUMNS, encoding_of
 from strata.model.files.tensor_types import TENSOR_TYPES
 from strata.model.ops.repack import grid_words, held_type, rounded_up
-from strata.model.ops.tiling import MAX_NARROW, MAX_WINDOW, columns, team_columns
+from strata.model.ops.tiling import MAX_NARROW, MAX_WINDOW, WINDOWS, columns, team_columns
 
 # With these registers, each quarter of a core holds three warps. A GEMM is long, so starting the next launch early
 # would only crowd the groups of a small one onto a few cores.
@@ -21,20 +21,21 @@ GEMM_NEEDS = Needs(168, may_overlap=False)
 # Two warps to a quarter, whose registers hold a segment's sums, the totals, and the next weights.
 TENSOR_CORE_NEEDS = Needs(255, may_overlap=False)
 USUAL_NEEDS, ALL_REGISTERS = Needs(USUAL_REGISTERS), Needs(255)
-# The values of a head that each team of staged attention takes.
-STAGED_TEAM_VALUES = 64
+# The values of a head that each team of staged attention takes, with registers for three warps to a quarter.
+STAGED_TEAM_VALUES, STAGED_ATTENTION_NEEDS = 64, Needs(168)
 # Without tensor cores, four teams take eight of a job's rows each.
 DP4A_JOB_SIZE = 32
 
-_MAX_GEMV_TEAMS = 32
+_MAX_GEMV_TEAMS, _FEW_GROUPS = 32, 80
 # Of a group's 48 KiB of shared memory.
 _STAGED_BYTES = 47 << 10
 
 
 class Gemv(NamedTuple):
-    """A work-group of a staged GEMV, which takes `sets` tiles."""
+    """A work-group of a staged GEMV, which takes `sets` tiles and `columns` of a window's."""
 
     sets: int
+    columns: int
     num_teams: int
     needs: Needs
 
@@ -50,7 +51,15 @@ def staged_gemv(target: Target, weight_type: str, width: int, num_blocks: int, s
         return None
     kind = held_type(TENSOR_TYPES[weight_type])
     held_bytes = min(kind.block_bytes * SEGMENT // kind.block_values, HELD_BYTES)
-    return Gemv(sets, num_teams, Needs(rounded_up(held_bytes // 4 + 24 + 4 * num_columns, 8)))
+    return Gemv(sets, num_columns, num_teams, Needs(rounded_up(held_bytes // 4 + 24 + 4 * num_columns, 8)))
+
+
+def shared_gemv(target: Target, weight_type: str, width: int, num_blocks: int, num_tiles: int) -> Gemv | None:
+    """The same where work-groups may share out the columns: so that theirs fit, or so that there are enough groups."""
+    panel = columns(target, encoding_of(weight_type), width)
+    shares = [count for count in WINDOWS if panel % count == 0 and width <= MAX_WINDOW]
+    fitting = [gemv for count in shares if (gemv := staged_gemv(target, weight_type, count, num_blocks))]
+    return [None, *fitting[:1], *(g for g in fitting if num_tiles * panel >= _FEW_GROUPS * g.sets * g.columns)][-1]
 
 
 def uses_quantized_gemm(target: Target, encoding: str, width: int) -> bool:

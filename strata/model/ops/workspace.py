@@ -17,11 +17,13 @@ from strata.model.ops.variants import panel_rows
 
 _GPU_TEAMS, _MANY_UNITS = 4, 1 << 14
 _CPU_STEP = 32
+# Past this, a second write costs less than putting the rows behind their header.
+_STAGED_BYTES = 64 << 10
 NO_ENCODINGS: Arguments = dict(floats=None, float_panel=UNWANTED, int8s=None, int8_panel=UNWANTED)
 
 
 class Workspace:
-    """A pass's scratch memory. One upload fills `rows`, which describes the pass, and `hidden`, its padded rows."""
+    """A pass's scratch memory. An upload fills `rows`, which describes the pass, and `hidden`, its padded rows."""
 
     def __init__(self, target: Target, row_width: int, max_rows: int) -> None:
         self.target, self.row_width = target, row_width
@@ -61,11 +63,11 @@ class Workspace:
     def arrival(self, width: int, num_values: int) -> Iterator[Launch]:
         """What must begin a plan whose rows come as embeddings of `num_values`. Ask after building the rest of it.
 
-        A GPU copies a chunk's embeddings into the streams itself, since the host would keep it waiting.
+        A GPU copies the embeddings into the streams itself, since the host would keep it waiting.
         """
         stride, kernel = num_values + self.table_width, Kernel.of("arrival.repeat")
         is_whole = num_values % BLOCK == self.table_width % BLOCK == 0
-        if self.target.is_gpu and width > MAX_NARROW and stride < self.row_width and is_whole:
+        if self.target.is_gpu and stride < self.row_width and is_whole:
             # The streams' gates make this buffer large enough already.
             self._arrived = x = self.scratch("products", 4 * width * stride)
             repeat = partial(self.stepped, kernel, width, rows=self.rows, x_stride=stride)
@@ -139,18 +141,20 @@ class Workspace:
             x = self._scratch[f"{matrix.encoding} input"]
             yield matrix.routed_launch(jobs, x, place, projection.num_outputs, by_row)
 
+    def describe(self, device: Device, places: np.ndarray) -> None:
+        """Upload a pass without its rows' values. `places` has ROW_WORDS for each row, from its slot on."""
+        device.write(self.rows, self._staging[: self._stage_header(len(places), places)])
+
     def upload(self, device: Device, rows: np.ndarray, places: np.ndarray | None = None) -> None:
-        """`places` has ROW_WORDS for each row, from its slot on. A pass without attention or state needs none.
+        """A pass without attention or state needs no `places`.
 
         Rows as narrow as one stream, which embeddings are, are copied into every stream.
         """
         count = len(rows)
-        self._staging[ROW_COUNT] = count
-        if places is not None:
-            self._staging[ROW_SLOT:][: count * ROW_WORDS] = places.ravel()
-        is_as_held = rows.shape[1] == self._stride and not self.table_width
-        if count > MAX_NARROW and (self._arrived or is_as_held):  # The device would wait for a chunk to be staged.
-            device.write(self.rows, self._staging[: self._header_words])
+        num_words, is_as_held = self._stage_header(count, places), rows.shape[1] == self._stride
+        is_long = 4 * self._header_words + rows.nbytes > _STAGED_BYTES
+        if self._arrived or (is_as_held and is_long and not self.table_width):
+            device.write(self.rows, self._staging[:num_words])
             device.write(self._arrived or self.hidden, np.ascontiguousarray(rows, np.float32))
             return
         if self.table_width:
@@ -166,3 +170,10 @@ class Workspace:
         """Hidden rows [start, stop), once the pass is over."""
         rows = np.empty((stop - start, self._stride), np.float32)
         return device.read(self.hidden.at(4 * start * self._stride), rows)[:, : self.row_width]
+
+    def _stage_header(self, count: int, places: np.ndarray | None) -> int:
+        """Returns its number of words."""
+        self._staging[ROW_COUNT], num_words = count, ROW_SLOT + (0 if places is None else places.size)
+        if places is not None:
+            self._staging[ROW_SLOT:num_words] = places.ravel()
+        return num_words

@@ -140,7 +140,7 @@ class Footprints:
             # The room for experts on their way follows the types of their matrices, which differ within a kind.
             for block, width in product(expert_blocks([layer]), widths):
                 if block.cache:
-                    block.cache.stacks(work, width, block.num_used)
+                    block.cache.stacks(work, width, block.most_used(width))
             wants.append({**of_kind[kind], **work.sizes})
         return wants
 

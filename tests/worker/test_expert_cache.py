@@ -121,6 +121,14 @@ def test_the_widest_chunks_take_no_allocation_that_an_arc_refuses_and_no_more_th
     assert sum(room(buffer) for buffer in layout.buffers if buffer.in_host) <= planned.host_bytes
 
 
+@pytest.mark.parametrize(("device", "prefill"), [("cuda:9", 8192), ("level_zero:0", 512)])
+def test_the_plan_holds_where_layers_of_one_kind_have_experts_of_unlike_sizes(device, prefill):
+    model, target, config = open_model("synth:flash-next"), target_of(device), StageConfig(32768, prefill=prefill)
+    planned = Footprints(model, target, config).within(11 << 30).at(0, 48)
+    layout = StageLayout(model, target, config, 0, 48, planned.cached_experts)
+    assert planned.device_bytes - 2**20 < device_bytes(layout.buffers) <= planned.device_bytes <= 11 << 30
+
+
 def test_too_little_host_memory_is_refused_with_the_shortfall_before_anything_loads():
     device = open_device(GPU_FORM)
     device.free_host_bytes, device.load = lambda: 1 << 20, None

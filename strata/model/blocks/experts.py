@@ -63,7 +63,7 @@ class Experts:
         if jobs.size > 1:
             yield from self._sort(work, jobs, experts)
         if self.cache:
-            yield from self.cache.launches(work, jobs, experts, self._most_used(width))
+            yield from self.cache.launches(work, jobs, experts, self.most_used(width))
         yield from in_role(ROUTED, work.together(width, work.multiply_routed(self.gate_up, jobs, inner, by_row=True)))
         yield from work.together(width, second)
         yield from in_role(ROUTED, work.multiply_routed(self.down, jobs, outputs, by_row=False))
@@ -75,7 +75,7 @@ class Experts:
         launch = work.stepped(combine, width, length, hidden_size=length, step=work.step, **arguments)
         yield replace(launch, role=COMBINE)
 
-    def _most_used(self, width: int) -> int:
+    def most_used(self, width: int) -> int:
         """The most experts that a pass can use."""
         return min(min(width, self.drafted_slots or width) * self.num_used, self.num_experts)
 
@@ -93,5 +93,5 @@ class Experts:
         num_jobs = count // size + min(self.num_experts, count) if size > 1 else count
         table = work.scratch("jobs", 4 * (JOB_SIZE + JOB_WORDS * max(num_jobs, count)))
         order = work.scratch("job order", 4 * count)
-        stacks = self.cache.stacks(work, width, self._most_used(width)) if self.cache else {}
+        stacks = self.cache.stacks(work, width, self.most_used(width)) if self.cache else {}
         return Jobs(table, order, width, self.num_used, size, num_jobs, stacks)

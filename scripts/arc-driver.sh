@@ -55,7 +55,8 @@ END
 }
 echo "$folder/debian/usr/lib/x86_64-linux-gnu/intel-opencl/libigdrcl.so" >vendors/intel.icd
 write_launcher ocloc "" '"$folder"/debian/usr/bin/ocloc-*'
-# With direct submission, the driver would expect the card to poll a ring of commands.
-write_launcher run 'export OCL_ICD_VENDORS="$folder/vendors" NEOReadDebugKeys=1 EnableDirectSubmission=0' \
+# Both loaders are told where the driver is. With direct submission, it would expect the card to poll a ring of commands.
+write_launcher run 'export OCL_ICD_VENDORS="$folder/vendors" ZE_ENABLE_ALT_DRIVERS="$libraries/libze_intel_gpu.so.1"
+export NEOReadDebugKeys=1 EnableDirectSubmission=0' \
     '--preload "$folder/stand_in.so"'
 echo "$folder"

@@ -101,7 +101,7 @@ def test_a_cards_context_is_current_for_a_wait_and_is_released_last_and_once(nvi
     device.close()
     waiting, closing = nvidia_calls[:2], nvidia_calls[2:]
     assert waiting == ["cuCtxSetCurrent", "cuStreamSynchronize"]
-    assert closing == ["cuCtxSetCurrent", *["cuStreamDestroy"] * 3, "cuDevicePrimaryCtxRelease"]
+    assert closing == ["cuCtxSetCurrent", "cuMemFree", *["cuStreamDestroy"] * 3, "cuDevicePrimaryCtxRelease"]
 
 
 def test_a_card_without_dp4a_is_never_the_default_and_is_refused_by_name(nvidia_calls, monkeypatch):

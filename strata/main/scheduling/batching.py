@@ -190,8 +190,8 @@ class Batcher:
         return sorted(prefilling, key=lambda each: each is not oldest)
 
     def _room(self) -> int:
-        """The most rows in the next chunk."""
-        is_awaited = any(each.is_decoding and not each.end for each in self._kv_cache.running)
+        """The most rows in the next chunk: fewer while a slot decodes, or is about to."""
+        is_awaited = any(each.num_to_prefill <= _SHORT_PREFILL and not each.end for each in self._kv_cache.running)
         return min(self.prefill, _LONG_CHUNK) if self._is_resident and is_awaited else self.prefill
 
     def _chunks(self, prefilling: list[Sequence]) -> list[ScheduledSpan]:

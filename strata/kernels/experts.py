@@ -116,7 +116,9 @@ def route(num_vectors: int, by_last_row: bool = False) -> Any:
         if row >= num_rows:
             return
         bests, counts = as_words(shared(best_room)), as_words(shared(count_room))
-        listed_keys, listed, own = as_words(shared(list_room)), as_words(shared(list_room)), rows + row * ROW_WORDS
+        listed_keys, listed = as_words(shared(list_room)), as_words(shared(list_room))
+        # Intel's CPU compiler reads these words in every group of a bundle, and an earlier part's have negative rows.
+        own = rows + maximum(row, 0) * ROW_WORDS
         mine = row_at(logits, row + own[ROW_END] - 1 - own[ROW_POSITION] if by_last_row else row, stride)
         counts[0] = 0
         await_earlier()

@@ -25,6 +25,7 @@ from strata.model.model import open_model
 from strata.worker.stage import StageOptions
 from tests.support.forms import DEVICE, GPU_FORM, keep_few_widths
 from tests.support.gguf_bytes import fixture_path
+from tests.support.guard_pages import guard_buffers
 from tests.support.paper_model import ScriptedDrafter
 
 # The indexer leaves positions out once there are more than its budget of 32.
@@ -155,6 +156,8 @@ def test_a_random_mix(rig, seed):
 def test_a_random_mix_on_a_gpu_with_an_expert_cache(plain, seed, monkeypatch):
     """The sizes are 15, 5 and none of each layer's 24 experts. The draft layer gets a quarter of its own."""
     keep_few_widths(monkeypatch)
+    if DEVICE == "cpu":
+        guard_buffers(monkeypatch)
     mib = (3, 1, 0)[seed % 3]
     stage = StageOptions(MAX_CONTEXT, 3, 61, cache_tokens=0, expert_cache_mib=mib)
     placement, drafting = Placement(GPU_FORM, None, 0, stage=stage), DraftOptions(mtp=True, cached_share=0.25)

@@ -112,6 +112,7 @@ def test_pages_are_asked_for_ahead_only_while_copies_wait_for_the_disk(tmp_path,
         wanted = np.random.default_rng(count).integers(len(table), size=count)
         assert np.array_equal(rows.pick(wanted), table[wanted])
     assert advice.count(mmap.MADV_WILLNEED) == (sum(counts) - 16 if is_on_disk else 0)
+    assert advice[0] == mmap.MADV_RANDOM not in advice[1:]
 
 
 def test_recent_rows_are_decoded_once_and_stay_right_when_there_are_too_many(monkeypatch):

@@ -48,6 +48,9 @@ def gather_mapped(mapping: mmap.mmap, address: int, ranges: memoryview, destinat
             is_written = write(scratch, iovecs + done * _IOVEC_BYTES, some, 0) == total
             return is_written and _BRIEF.pread(scratch, destination + done * num_bytes, total, 0) == total
 
+    if mapping not in _trust:
+        # Otherwise a fault reads its whole neighbourhood, and where memory is short that evicts pages that are wanted.
+        mapping.madvise(mmap.MADV_RANDOM)
     # Asking for a page takes longer than copying from it, so nothing is asked for until a copy has waited for the disk.
     trust, num_waits = _trust.get(mapping) or _LEAST_TRUST, _num_disk_waits()
     while done < count and trust > 0:
@@ -56,7 +59,7 @@ def gather_mapped(mapping: mmap.mmap, address: int, ranges: memoryview, destinat
         done += some
         trust = min(trust + some, _MOST_TRUST) if _num_disk_waits() == num_waits else _DISTRUST
     _trust[mapping] = trust if trust > 0 else min(trust + count - done, 0)
-    # Left to page faults, a table on disk would be read one row at a time, each with its whole neighbourhood.
+    # Left to page faults, a table on disk would be read one row at a time.
     for source in ranges[2 * done :: 2].tolist():
         lead = source % mmap.PAGESIZE
         mapping.madvise(mmap.MADV_WILLNEED, source - address - lead, lead + num_bytes)

@@ -25,7 +25,7 @@ from strata.worker.speed import CHUNK_ROWS, WINDOW_ROWS, Speed
 _FETCH_SHARE = 0.8
 _CACHE_LAUNCHES = 2
 # The products' share of a prompt's time on an H200. The rest is attention, recurrence and bringing the rows.
-_PRODUCTS_SHARE = 0.75
+_PRODUCTS_SHARE = 0.85
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import pytest
 
 from strata.device.device import room
 from strata.errors import StrataError
-from strata.main.drafting import Ask, Draft, Drafter, DraftOptions, head_bytes
+from strata.main.drafting import Ask, Draft, Drafter, DraftOptions
 from strata.main.head import Head
 from strata.main.sampler import SamplingOptions
 from strata.measure.bench.scripted_drafter import ScriptedDrafter
@@ -15,6 +15,7 @@ from strata.model.blocks.race import PENALTY
 from strata.model.model import Model
 from strata.model.synth.presets import synthetic_model
 from strata.worker.options import StageConfig
+from tests.support.drafts import head_bytes
 from tests.support.forms import FORMS, opened
 
 MODEL, STAGE = Model(synthetic_model("flash-tiny,mtp=1")), StageConfig(max_context=1024, num_slots=2)

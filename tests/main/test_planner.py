@@ -13,7 +13,7 @@ import pytest
 from strata.cli import main
 from strata.device import choice
 from strata.errors import StrataError
-from strata.main.drafting import Drafter, DraftOptions, head_bytes
+from strata.main.drafting import Drafter, DraftOptions
 from strata.main.engine import Engine
 from strata.main.head import Head
 from strata.main.placement import Placement, plan_placement
@@ -29,6 +29,7 @@ from strata.worker.sizing import HOST_RESERVE_BYTES, Ladder, fit_stage, useful, 
 from strata.worker.speed import Speed
 from strata.worker.stage import DeviceStage
 from tests.support.command_line import TINY, worker_daemon
+from tests.support.drafts import head_bytes
 
 CUT = Model(synthetic_model("flash-next,layers=10,vocab=8192"))
 

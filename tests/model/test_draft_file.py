@@ -5,14 +5,14 @@ import pytest
 
 from strata.device.target import TARGETS
 from strata.errors import StrataError
-from strata.main.drafting import DraftOptions, head_bytes, head_kernels
+from strata.main.drafting import DraftOptions, head_kernels
 from strata.model.draft_file import find_draft_file, open_draft_file
 from strata.model.files.gguf_reader import open_gguf
 from strata.model.files.gguf_writer import write_gguf
 from strata.model.model import Model
 from strata.model.synth.presets import synthetic_model
 from strata.worker.options import StageConfig
-from tests.support.drafts import changed
+from tests.support.drafts import changed, head_bytes
 
 PLAIN, INSIDE = (Model(synthetic_model(f"flash-tiny,mtp={mtp}")) for mtp in (0, 1))
 ENDS = "token_embd.weight", "output.weight"

@@ -3,9 +3,10 @@
 from contextlib import contextmanager
 from dataclasses import replace
 
+from strata.device.device import device_bytes
 from strata.main.drafting import DraftOptions
 from strata.main.drafting.chains import Chain
-from strata.main.drafting.layout import DraftLayout
+from strata.main.drafting.layout import DraftLayout, head_buffers
 from strata.main.drafting.mtp import DraftLayer
 from strata.main.head import Head
 from strata.worker.options import StageConfig
@@ -18,6 +19,10 @@ def draft_layer(model, mtp=True, window=0, **stage):
     with opened(FORMS[0]) as device:
         head = Head(model, device, num_slots=options.num_slots)
         yield DraftLayer(device, DraftLayout(model, head.layout, options, DraftOptions(mtp=mtp, mtp_window=window)))
+
+
+def head_bytes(model, target, stage, options):
+    return device_bytes(head_buffers(model, target, stage, options))
 
 
 def logits_after(layer, slot, tokens, rows, start=0, given=()):

@@ -4,7 +4,6 @@ from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
-from strata.device.device import device_bytes
 from strata.device.plan import Buffer, Kernel, buffers_of, kernels_of
 from strata.device.target import Target
 from strata.kernels.sizes import PAGE
@@ -95,13 +94,8 @@ class DraftLayout:
         self.buffers = list(dict.fromkeys([*buffers_of(chain(*self.launches.values())), *self.states.buffers]))
 
 
-def head_bytes(model: Model, target: Target, stage: StageConfig, options: DraftOptions) -> int:
-    """Exactly what the head and the draft layer allocate. Raises StrataError if the draft layer cannot be used."""
-    return device_bytes(head_buffers(model, target, stage, options))
-
-
 def head_buffers(model: Model, target: Target, stage: StageConfig, options: DraftOptions) -> set[Buffer]:
-    """The draft layer's experts in host memory are among them."""
+    """Exactly what the head and the draft layer allocate, in host memory too. Raises StrataError for a bad layer."""
     return _contents(model, target, stage, options)[0]
 
 

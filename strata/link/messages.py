@@ -101,7 +101,9 @@ def decode_offer(reply: pb.Reply) -> Offer:
     }
     layers = (offer.begin, offer.end) if offer.end else None
     device, machine, target = map(printable, (offer.device, offer.machine, offer.target))
-    disk = Disk(offer.disk.num_bytes, printable(offer.disk.limit)) if offer.HasField("disk") else None
+    disk = None
+    if offer.HasField("disk"):
+        disk = Disk(offer.disk.num_bytes, printable(offer.disk.limit), offer.disk.volume, offer.disk.volume_bytes)
     return Offer(device, machine, offer.free_bytes, layers, {**offer.speed}, options, target, offer.host_bytes, disk)
 
 

@@ -5,10 +5,15 @@ from typing import NamedTuple
 
 
 class Disk(NamedTuple):
-    """The most bytes of layers that a worker can keep. `limit` tells people what sets that, and the remedy."""
+    """The most bytes of layers that a worker can keep. `limit` tells people what sets that, and the remedy.
+
+    `volume` numbers its file system on its machine, and `volume_bytes` is what that alone would allow.
+    """
 
     num_bytes: int
     limit: str
+    volume: int = 0
+    volume_bytes: int = 0
 
 
 @dataclass(frozen=True)

@@ -170,12 +170,16 @@ class Offer(_message.Message):
     def __init__(self, device: _Optional[str] = ..., machine: _Optional[str] = ..., free_bytes: _Optional[int] = ..., begin: _Optional[int] = ..., end: _Optional[int] = ..., speed: _Optional[_Mapping[str, float]] = ..., options: _Optional[_Mapping[str, Setting]] = ..., target: _Optional[str] = ..., host_bytes: _Optional[int] = ..., disk: _Optional[_Union[Disk, _Mapping]] = ...) -> None: ...
 
 class Disk(_message.Message):
-    __slots__ = ("num_bytes", "limit")
+    __slots__ = ("num_bytes", "limit", "volume", "volume_bytes")
     NUM_BYTES_FIELD_NUMBER: _ClassVar[int]
     LIMIT_FIELD_NUMBER: _ClassVar[int]
+    VOLUME_FIELD_NUMBER: _ClassVar[int]
+    VOLUME_BYTES_FIELD_NUMBER: _ClassVar[int]
     num_bytes: int
     limit: str
-    def __init__(self, num_bytes: _Optional[int] = ..., limit: _Optional[str] = ...) -> None: ...
+    volume: int
+    volume_bytes: int
+    def __init__(self, num_bytes: _Optional[int] = ..., limit: _Optional[str] = ..., volume: _Optional[int] = ..., volume_bytes: _Optional[int] = ...) -> None: ...
 
 class Setting(_message.Message):
     __slots__ = ("number", "text")

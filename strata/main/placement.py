@@ -15,6 +15,7 @@ from strata.link.handshake import check_worker
 from strata.link.options import LinkOptions
 from strata.main.check import check_head
 from strata.main.drafting import DraftOptions
+from strata.main.drafting.layout import resolve_draft_layer
 from strata.main.head import Head
 from strata.main.planner.inventory import Inventory
 from strata.main.planner.last_split import remember_split
@@ -23,9 +24,10 @@ from strata.main.planner.plan import Plan, PlannedStage, make_plan
 from strata.main.planner.site import Cluster
 from strata.main.stages.local import LocalStage
 from strata.main.stages.loopback import LoopbackWorkers
-from strata.main.vision.choice import choose_vision
+from strata.main.vision.choice import choose_tower, choose_vision
 from strata.main.vision.options import VisionOptions
-from strata.model.draft_file import has_draft_layer
+from strata.model.draft_file import has_draft_layer, open_draft_file
+from strata.model.hub.room import check_room
 from strata.model.model import Model
 from strata.options import as_flags, group, list_of, option, whole
 from strata.worker.check import check_kernels
@@ -106,9 +108,10 @@ def check_fit(model: Model, placement: Placement, drafting: DraftOptions) -> Non
 
     Nothing is timed, and no draft layer or vision tower is looked for that the plan could do without.
     """
+    drafting = drafting if drafting.mtp or has_draft_layer(model) else replace(drafting, mtp=False)
+    model = _with_required_downloads(model, placement.vision, drafting)
     cluster = Inventory(model, placement).cluster()
     vision = choose_vision(model, placement.vision, cluster.head.target) if placement.vision.mmproj else None
-    drafting = drafting if drafting.mtp or has_draft_layer(model) else replace(drafting, mtp=False)
     plan = make_plan(model, cluster, placement.stage, drafting, vision=vision)
     for stage in plan.stages:
         # A worker that came with its layers may have fitted these sizes itself, and would then load anew.
@@ -118,6 +121,20 @@ def check_fit(model: Model, placement: Placement, drafting: DraftOptions) -> Non
             check_worker(*(describe(model, config, stage.begin, stage.end, stage.site.device) for config in configs))
         except StrataError as error:
             raise StrataError(f"{stage.site.label}: {error}") from None
+
+
+def _with_required_downloads(model: Model, vision: VisionOptions, drafting: DraftOptions) -> Model:
+    """With the disk needs of the draft layer and tower that were asked for. Raises StrataError unless all fit."""
+    files = []
+    if isinstance(mtp := drafting.mtp and resolve_draft_layer(model, drafting).mtp, Path):
+        files.append(open_draft_file(model, mtp))
+    if vision.mmproj and (tower := choose_tower(model, vision)):
+        files.append(tower.file)
+    if not (added := [need for file in files for need in file.disk_needs]):
+        return model
+    needs = *model.file.disk_needs, *added
+    check_room(f"{model.file.source} with {' and '.join(file.source for file in files)}", *needs)
+    return Model(replace(model.file, disk_needs=needs))
 
 
 def plan_cluster(

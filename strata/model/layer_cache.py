@@ -37,14 +37,17 @@ class LayerCache:
     def held_bytes(self) -> int:
         return sum(map(_size, self._files()))
 
-    def capacity(self) -> tuple[int, str]:
-        """The most bytes of layers that it can hold now, and what sets that limit, with the remedy."""
+    def disk_bytes(self) -> int:
+        """The most bytes of layers that its disk has room for."""
         with explaining_write_errors(self.folder, CACHE_REMEDY):
             self.folder.mkdir(0o700, parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=self.folder).close()
             free_bytes = shutil.disk_usage(self.folder).free
-        disk_bytes = self.held_bytes() + max(free_bytes - _SPARE_DISK_BYTES, 0)
-        if disk_bytes < self._limit_bytes:
+        return self.held_bytes() + max(free_bytes - _SPARE_DISK_BYTES, 0)
+
+    def capacity(self) -> tuple[int, str]:
+        """The most bytes of layers that it can hold now, and what sets that limit, with the remedy."""
+        if (disk_bytes := self.disk_bytes()) < self._limit_bytes:
             room = f"{_amount(disk_bytes)} for layers, after {_amount(_SPARE_DISK_BYTES)} to spare"
             return disk_bytes, f"the disk of {self.folder} has {room}. Free some space there, or {CACHE_REMEDY}."
         limit = int(self._limit_bytes)

@@ -3,6 +3,7 @@
 import json
 import sys
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -119,7 +120,7 @@ def test_what_would_be_refused_is_not_downloaded(hub):
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        ((), "has 0.1 MiB for layers, after 1.00 GiB to spare. Free some space there"),
+        ((), "its disk has 0.0 MiB for layers once the model's 2.7 MiB are downloaded"),
         (("--layer-cache-gib", 1e-5), "of layers. Raise the worker's --layer-cache-gib"),
         ((NAME, "--layer-cache-gib", 1e-5), "of layers. Raise the worker's --layer-cache-gib"),
         (("--kv", "int8"), "the worker has --kv int8"),
@@ -136,6 +137,39 @@ def test_what_a_worker_would_refuse_is_not_downloaded(hub, monkeypatch, flags, c
         line = refusal("run", NAME, *ANSWER, "--max-context", 128, "--remote-stage", address)
     assert f"worker {address}: " in line and cause in line
     assert hub.sent[FILE] <= 2 * FIRST_READ_BYTES and not Path("hf/hub").exists()
+
+
+def test_a_worker_on_the_disk_of_the_download_has_only_what_that_leaves(hub, monkeypatch):
+    hub.repos["owner/repo"] = {FILE: (whole := content(synthetic_model("llama-tiny")))}
+    monkeypatch.setenv("STRATA_STAGE_TOKEN", "0123456789abcdef" * 3)
+
+    def run(command, model, room_bytes):
+        disk = with_disk((1 << 30) + room_bytes)
+        with started("worker", "--host", "127.0.0.1", "--port", 0, "--device", "cpu", prefix=disk) as worker:
+            address = read_log_until(worker, "listening on").split()[-1]
+            return command(model, *ANSWER, "--remote-stage", address, "--layer-split", 0)
+
+    refused = partial(refusal, "run")
+    assert "has 0.1 MiB for layers, after 1.00 GiB to spare. Free some space" in run(refused, "written.gguf", 100_000)
+    assert "are downloaded to it. Free some space" in run(refused, NAME, len(whole) + 1000)
+    assert hub.sent[FILE] <= FIRST_READ_BYTES
+    assert len(run(run_json, NAME, 2 * len(whole))["tokens"]) == 8
+
+
+@pytest.mark.parametrize("flags", [("--mtp",), ("--mtp", NAME), ("--mmproj", "owner/repo")], ids=" ".join)
+def test_the_disk_must_hold_the_companions_that_were_asked_for(hub, flags):
+    if flags[0] == "--mtp":
+        files = {FILE: content(synthetic_model("flash-tiny")), SIDECAR: content(sidecar("flash-tiny"))}
+    else:
+        names = {FILE: "model-F32.gguf", "mmproj-BF16.gguf": "mmproj-BF16.gguf"}
+        files = {name: fixture_path(f"qwen4exp-vision/{at}").read_bytes() for name, at in names.items()}
+    hub.repos["owner/repo"], total = files, sum(map(len, files.values()))
+    command = "run", NAME, *ANSWER, "--local-workers", 0, *flags
+    line = refusal(*command, prefix=with_disk(total - 1))
+    assert all(name in line for name in files) and "set HF_HOME to another folder" in line
+    assert max(hub.sent.values()) <= FIRST_READ_BYTES
+    strata(*command, prefix=with_disk(total))
+    assert hub.sent == {name: len(data) for name, data in files.items()}
 
 
 def test_convert_and_slice_fetch_no_weights_for_a_file_that_they_could_not_write(hub):

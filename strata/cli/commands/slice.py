@@ -8,7 +8,7 @@ from strata.errors import StrataError
 from strata.folders import CACHE_REMEDY, cache_folder
 from strata.model.files.gguf_reader import open_gguf
 from strata.model.files.gguf_writer import write_gguf
-from strata.model.files.tensor import ModelFile
+from strata.model.files.tensor import DiskNeed, ModelFile
 from strata.model.hub.room import OUT_REMEDY, check_room
 from strata.model.layer_cache import LayerCache
 from strata.model.layer_files import layer_bytes
@@ -35,8 +35,8 @@ def main(arguments: Arguments) -> None:
     cache = LayerCache(cache_folder("models") / "slicing", math.inf)
     if model.file.is_preview:
         num_bytes = sum(layer_bytes(model, index) for index in range(begin, end))
-        fetching = cache.folder, max(num_bytes - cache.held_bytes(), 0), CACHE_REMEDY
-        check_room(arguments.model, fetching, (arguments.out.parent, num_bytes, OUT_REMEDY))
+        fetching = DiskNeed(cache.folder, max(num_bytes - cache.held_bytes(), 0), CACHE_REMEDY)
+        check_room(arguments.model, fetching, DiskNeed(arguments.out.parent, num_bytes, OUT_REMEDY))
     fetched = with_layers(model, begin, end, cache)
     write_gguf(slice_of(fetched, begin, end), arguments.out)
     for file in fetched.file.open_files:

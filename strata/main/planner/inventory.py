@@ -12,11 +12,14 @@ from strata.device import ledger
 from strata.device.choice import choose, usable_devices
 from strata.device.target import TARGETS
 from strata.errors import StrataError
+from strata.folders import CACHE_REMEDY
 from strata.link.address import parse_address
 from strata.link.handshake import Range, chain_ranges, split_ranges
-from strata.link.offer import Offer
+from strata.link.offer import Disk, Offer
 from strata.main.planner.last_split import last_split
+from strata.main.planner.memory import size
 from strata.main.planner.site import LOOPBACK, Cluster, Hop, Site
+from strata.model.hub.room import volume_of
 from strata.model.model import Model
 from strata.worker.options import LIMITS, StageConfig
 from strata.worker.sizing import HOST_RESERVE_BYTES
@@ -140,8 +143,16 @@ class Inventory:
             is_loaded=offer.layers is not None,
             machine=offer.machine,
             host_bytes=offer.host_bytes - HOST_RESERVE_BYTES,
-            disk=offer.disk,
+            disk=self._after_download(offer.disk) if offer.disk and offer.machine == host.machine_id() else offer.disk,
         )
+
+    def _after_download(self, disk: Disk) -> Disk:
+        """A worker on this machine may keep its layers on the disk that the model is yet to be downloaded to."""
+        taken = sum(need.num_bytes for need in self._model.file.disk_needs if volume_of(need.folder) == disk.volume)
+        if (left := max(disk.volume_bytes - taken, 0)) >= disk.num_bytes or not taken:
+            return disk
+        room = f"its disk has {size(left)} for layers once the model's {size(taken)} are downloaded to it"
+        return disk._replace(num_bytes=left, limit=f"{room}. Free some space there, or {CACHE_REMEDY}.")
 
     def _measure_worker(self, address: str) -> tuple[Speed, Hop]:
         from strata.main.stages.survey import measure_link, survey_worker

@@ -34,11 +34,15 @@ class Vision:
         return device_bytes(self.layout().buffers)
 
 
-def choose_vision(model: Model, options: VisionOptions, target: Target) -> Vision | None:
-    """None if the model is to read text alone. Raises StrataError if a tower that was asked for cannot be used."""
+def choose_tower(model: Model, options: VisionOptions) -> Tower | None:
     if options.mmproj is False:
         return None
-    tower = find_tower(model) if isinstance(options.mmproj, bool | None) else open_tower(model, Path(options.mmproj))
+    return find_tower(model) if isinstance(options.mmproj, bool | None) else open_tower(model, Path(options.mmproj))
+
+
+def choose_vision(model: Model, options: VisionOptions, target: Target) -> Vision | None:
+    """None if the model is to read text alone. Raises StrataError if a tower that was asked for cannot be used."""
+    tower = choose_tower(model, options)
     if tower is None or (pad_id := pad_token(model)) is None:
         if options.mmproj:
             raise StrataError(f"No vision tower was found beside {model.file.source}. Name one with --mmproj FILE.")

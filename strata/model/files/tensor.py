@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -55,13 +55,22 @@ class Tensor:
         return replace(self, shape=(min(self.num_rows, count), self.shape[-1]))
 
 
+class DiskNeed(NamedTuple):
+    """Bytes that are yet to be written to a folder, and what a user can do if they do not fit."""
+
+    folder: Path
+    num_bytes: int
+    remedy: str
+
+
 @dataclass(frozen=True)
 class ModelFile:
     """A model, across its shards. `source` is what another process passes as MODEL to open the same one.
 
     A worker's may be a `slice` of the layers, or lack the shards whose paths are in `missing_shards`.
     `companions` are the hub names of the files that come with it, such as its draft layer. One that `is_preview` is
-    for planning only: its weights may be blanks, and nothing is downloaded for it.
+    for planning only: its weights may be blanks, and nothing is downloaded for it. Its `disk_needs` are those
+    of the download.
     """
 
     source: str
@@ -72,6 +81,7 @@ class ModelFile:
     open_files: tuple[OpenFile, ...] = ()
     companions: tuple[str, ...] = ()
     is_preview: bool = False
+    disk_needs: tuple[DiskNeed, ...] = ()
 
     @property
     def name(self) -> str:

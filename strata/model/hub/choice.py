@@ -7,9 +7,9 @@ from pathlib import Path
 from strata.errors import StrataError
 from strata.folders import CACHE_REMEDY, cache_folder
 from strata.model.files.preview import without_weights
-from strata.model.files.tensor import ModelFile
+from strata.model.files.tensor import DiskNeed, ModelFile
 from strata.model.hub.convert import preview_conversion
-from strata.model.hub.download import download
+from strata.model.hub.download import download, download_need
 from strata.model.hub.hf_folder import SETTINGS_FILES, weight_file_names
 from strata.model.hub.llama_config import read_llama_config
 from strata.model.hub.names import COMPANIONS, Companion, HubName, choose_companion, choose_gguf, has_safetensors
@@ -37,20 +37,20 @@ class Choice:
         return all(os.path.exists(self.revision.path(name)) for name in self.names)
 
     def preview(self) -> ModelFile:
+        need = download_need(self.revision, self.names)
         if self.is_converted:
-            return replace(preview_conversion(self.path), source=self.revision.repo)
+            file = preview_conversion(self.path)
+            return replace(file, source=self.revision.repo, disk_needs=(need, _conversion_need(file)))
         paths = {name: self.revision.path(name) for name in self.names}
         file = open_remote([path if os.path.exists(path) else self.revision.file(name) for name, path in paths.items()])
         source = f"{self.revision.repo}/{self.names[0]}"
-        return replace(without_weights(file), source=source, companions=self.companions)
+        return replace(without_weights(file), source=source, companions=self.companions, disk_needs=(need,))
 
     def download(self, out: Path | None = None, type_name: str = "Q8_0") -> list[Path]:
         """A folder's weights are fetched only if they can then be converted, to `out` or else into the cache."""
         if self.is_downloaded or not self.is_converted:
             return download(self.revision, self.names)
-        num_bytes = sum(tensor.num_bytes for tensor in preview_conversion(self.path, type_name).tensors.values())
-        need = (out.parent, num_bytes, OUT_REMEDY) if out else (cache_folder("models"), num_bytes, CACHE_REMEDY)
-        return download(self.revision, self.names, need)
+        return download(self.revision, self.names, _conversion_need(preview_conversion(self.path, type_name), out))
 
 
 def choose(name: HubName, kind: Companion | None = None, *, weights_only: bool = False) -> Choice:
@@ -76,6 +76,11 @@ def choose(name: HubName, kind: Companion | None = None, *, weights_only: bool =
     shards = choose_gguf(name.repo, revision.names, name.tag, name.file)
     files = (choose_companion(each, revision.names, model=shards[0]) for each in COMPANIONS)
     return Choice(revision, shards, companions=tuple(f"{name.repo}/{file}" for file in files if file))
+
+
+def _conversion_need(preview: ModelFile, out: Path | None = None) -> DiskNeed:
+    folder, remedy = (out.parent, OUT_REMEDY) if out else (cache_folder("models"), CACHE_REMEDY)
+    return DiskNeed(folder, sum(tensor.num_bytes for tensor in preview.tensors.values()), remedy)
 
 
 def _choose_folder(revision: Revision) -> Choice:

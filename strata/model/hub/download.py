@@ -13,6 +13,7 @@ from filelock import FileLock
 
 from strata.atomic_file import explaining_write_errors
 from strata.errors import StrataError, printable
+from strata.model.files.tensor import DiskNeed
 from strata.model.hub.locking import taking_turns
 from strata.model.hub.remote import header_path
 from strata.model.hub.revision import Revision
@@ -27,18 +28,27 @@ _KEPT_S = 30 * 86400
 _READ_BYTES = 1 << 20
 
 
-def download(revision: Revision, names: Sequence[str], *other_needs: tuple[Path, int, str]) -> list[Path]:
+def download(revision: Revision, names: Sequence[str], *other_needs: DiskNeed) -> list[Path]:
     """Those files, each checked against the hub's digest. The disks must also have room for `other_needs`."""
-    files = [revision.file(name) for name in names if not os.path.exists(revision.path(name))]
+    files, need = _absent(revision, names), download_need(revision, names)
     _remove_abandoned(revision, files)
-    num_bytes = sum(f.size - held_bytes(_partial(revision, f)) for f in files if not held_bytes(_blob(revision, f)))
-    check_room(revision.repo, (revision.home, num_bytes, _REMEDY), *other_needs)
-    if num_bytes >= 1e7:
-        log.info("downloading %.2f GB of %s to %s", num_bytes / 1e9, revision.repo, revision.home)
+    check_room(revision.repo, need, *other_needs)
+    if need.num_bytes >= 1e7:
+        log.info("downloading %.2f GB of %s to %s", need.num_bytes / 1e9, revision.repo, revision.home)
     for file in files:
         with explaining_write_errors(revision.home, _REMEDY), taking_turns(_lock(revision, file.digest), file.name):
             _store(revision, file)
     return [revision.path(name) for name in names]
+
+
+def download_need(revision: Revision, names: Sequence[str]) -> DiskNeed:
+    """What is left to fetch of those files."""
+    files = (file for file in _absent(revision, names) if not held_bytes(_blob(revision, file)))
+    return DiskNeed(revision.home, sum(file.size - held_bytes(_partial(revision, file)) for file in files), _REMEDY)
+
+
+def _absent(revision: Revision, names: Sequence[str]) -> list[HubFile]:
+    return [revision.file(name) for name in names if not os.path.exists(revision.path(name))]
 
 
 def _store(revision: Revision, file: HubFile) -> None:

@@ -12,6 +12,7 @@ from strata.device.choice import choose, open_device
 from strata.link.batch import StageInfo
 from strata.link.handshake import DamagedLayers, unlike_layers
 from strata.link.offer import Disk, Offer
+from strata.model.hub.room import volume_of
 from strata.model.layer_cache import LayerCache
 from strata.model.layer_digests import HashedLoad, weights_path
 from strata.model.model import Model
@@ -125,8 +126,11 @@ class ModelSource:
             (self._fitted or self._options).given,
             self._target.name,
             ledger.pinnable_bytes(self._host_bytes * bool(held_bytes)),
-            None if self._model and not self._model.file.is_preview else Disk(*self.cache.capacity()),
+            None if self._model and not self._model.file.is_preview else self._disk(),
         )
+
+    def _disk(self) -> Disk:
+        return Disk(*self.cache.capacity(), volume_of(self.cache.folder), self.cache.disk_bytes())
 
     def _budget_bytes(self, config: StageConfig) -> int:
         """Experts take whatever room there is, so they are held to what was offered, or to more if that is free now."""

@@ -24,11 +24,13 @@ from strata.main.planner.plan import Plan, PlannedStage, make_plan
 from strata.main.planner.site import Cluster
 from strata.main.stages.local import LocalStage
 from strata.main.stages.loopback import LoopbackWorkers
-from strata.main.vision.choice import choose_tower, choose_vision
+from strata.main.vision.choice import choose_tower, choose_vision, vision_with
 from strata.main.vision.options import VisionOptions
 from strata.model.draft_file import has_draft_layer, open_draft_file
+from strata.model.files.tensor import DiskNeed
 from strata.model.hub.room import check_room
 from strata.model.model import Model
+from strata.model.vision.mmproj import Tower
 from strata.options import as_flags, group, list_of, option, whole
 from strata.worker.check import check_kernels
 from strata.worker.disk.folder import Folder
@@ -108,10 +110,13 @@ def check_fit(model: Model, placement: Placement, drafting: DraftOptions) -> Non
 
     Nothing is timed, and no draft layer or vision tower is looked for that the plan could do without.
     """
-    drafting = drafting if drafting.mtp or has_draft_layer(model) else replace(drafting, mtp=False)
-    model = _with_required_downloads(model, placement.vision, drafting)
-    cluster = Inventory(model, placement).cluster()
-    vision = choose_vision(model, placement.vision, cluster.head.target) if placement.vision.mmproj else None
+    if drafting.mtp:
+        drafting = resolve_draft_layer(model, drafting)
+    elif not has_draft_layer(model):
+        drafting = replace(drafting, mtp=False)
+    tower = choose_tower(model, placement.vision) if placement.vision.mmproj else None
+    cluster = Inventory(model, placement, _companion_needs(model, drafting, tower)).cluster()
+    vision = vision_with(model, tower, placement.vision, cluster.head.target)
     plan = make_plan(model, cluster, placement.stage, drafting, vision=vision)
     for stage in plan.stages:
         # A worker that came with its layers may have fitted these sizes itself, and would then load anew.
@@ -123,18 +128,15 @@ def check_fit(model: Model, placement: Placement, drafting: DraftOptions) -> Non
             raise StrataError(f"{stage.site.label}: {error}") from None
 
 
-def _with_required_downloads(model: Model, vision: VisionOptions, drafting: DraftOptions) -> Model:
-    """With the disk needs of the draft layer and tower that were asked for. Raises StrataError unless all fit."""
-    files = []
-    if isinstance(mtp := drafting.mtp and resolve_draft_layer(model, drafting).mtp, Path):
-        files.append(open_draft_file(model, mtp))
-    if vision.mmproj and (tower := choose_tower(model, vision)):
+def _companion_needs(model: Model, drafting: DraftOptions, tower: Tower | None) -> list[DiskNeed]:
+    """What the draft layer and the tower add to the download. Raises StrataError unless the disks hold all of it."""
+    files = [open_draft_file(model, drafting.mtp)] if isinstance(drafting.mtp, Path) else []
+    if tower:
         files.append(tower.file)
-    if not (added := [need for file in files for need in file.disk_needs]):
-        return model
-    needs = *model.file.disk_needs, *added
-    check_room(f"{model.file.source} with {' and '.join(file.source for file in files)}", *needs)
-    return Model(replace(model.file, disk_needs=needs))
+    if needs := [need for file in files for need in file.disk_needs]:
+        what = f"{model.file.source} with {' and '.join(file.source for file in files)}"
+        check_room(what, *model.file.disk_needs, *needs)
+    return needs
 
 
 def plan_cluster(

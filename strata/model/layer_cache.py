@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from filelock import FileLock, Timeout
 
@@ -19,6 +20,17 @@ _SUFFIX = ".layer"
 _USE_SUFFIX = ".used"
 _SPARE_DISK_BYTES = 1 << 30
 _WAIT_S = 0.5
+
+
+class Capacity(NamedTuple):
+    """The most bytes of layers that a cache can hold now, and what sets that `limit`, with the remedy.
+
+    `disk_bytes` is what its disk alone would allow.
+    """
+
+    num_bytes: int
+    limit: str
+    disk_bytes: int
 
 
 class LayerCache:
@@ -37,21 +49,19 @@ class LayerCache:
     def held_bytes(self) -> int:
         return sum(map(_size, self._files()))
 
-    def disk_bytes(self) -> int:
-        """The most bytes of layers that its disk has room for."""
+    def capacity(self) -> Capacity:
         with explaining_write_errors(self.folder, CACHE_REMEDY):
             self.folder.mkdir(0o700, parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=self.folder).close()
             free_bytes = shutil.disk_usage(self.folder).free
-        return self.held_bytes() + max(free_bytes - _SPARE_DISK_BYTES, 0)
-
-    def capacity(self) -> tuple[int, str]:
-        """The most bytes of layers that it can hold now, and what sets that limit, with the remedy."""
-        if (disk_bytes := self.disk_bytes()) < self._limit_bytes:
+        disk_bytes = self.held_bytes() + max(free_bytes - _SPARE_DISK_BYTES, 0)
+        if disk_bytes < self._limit_bytes:
             room = f"{_amount(disk_bytes)} for layers, after {_amount(_SPARE_DISK_BYTES)} to spare"
-            return disk_bytes, f"the disk of {self.folder} has {room}. Free some space there, or {CACHE_REMEDY}."
-        limit = int(self._limit_bytes)
-        return limit, f"it may keep {_amount(limit)} of layers. Raise the worker's --layer-cache-gib."
+            limit = f"the disk of {self.folder} has {room}. Free some space there, or {CACHE_REMEDY}."
+            return Capacity(disk_bytes, limit, disk_bytes)
+        num_bytes = int(self._limit_bytes)
+        limit = f"it may keep {_amount(num_bytes)} of layers. Raise the worker's --layer-cache-gib."
+        return Capacity(num_bytes, limit, disk_bytes)
 
     @contextmanager
     def filling(self, sizes: Mapping[Path, int], on_wait: Callable[[], None]) -> Iterator[list[int]]:
@@ -83,7 +93,7 @@ class LayerCache:
 
     def _make_room(self, sizes: Mapping[Path, int]) -> None:
         """Nothing is deleted unless that is enough."""
-        total, (capacity, limit) = sum(sizes.values()), self.capacity()
+        total, (capacity, limit, _) = sum(sizes.values()), self.capacity()
         if total > capacity:
             raise StrataError(f"the layers take {_amount(total)}, and {limit}")
         others = sorted(self._files() - set(sizes), key=_last_use)

@@ -19,6 +19,7 @@ from strata.link.offer import Disk, Offer
 from strata.main.planner.last_split import last_split
 from strata.main.planner.memory import size
 from strata.main.planner.site import LOOPBACK, Cluster, Hop, Site
+from strata.model.files.tensor import DiskNeed
 from strata.model.hub.room import volume_of
 from strata.model.model import Model
 from strata.worker.options import LIMITS, StageConfig
@@ -30,9 +31,13 @@ if TYPE_CHECKING:
 
 
 class Inventory:
-    """The devices and workers that a placement names or leaves to be found."""
+    """The devices and workers that a placement names or leaves to be found.
 
-    def __init__(self, model: Model, placement: "Placement") -> None:
+    `companion_needs` are those of the files that will be downloaded beside the model.
+    """
+
+    def __init__(self, model: Model, placement: "Placement", companion_needs: Sequence[DiskNeed] = ()) -> None:
+        self._disk_needs = *model.file.disk_needs, *companion_needs
         self._model, self._placement, self._num_layers = model, placement, model.geometry.num_layers
         self._site, self._worker_speeds = cache(self._local_site), cache(self._measure_worker)
         self._local_speed = cache(lambda name: Speed(**measure_speed(model, name)))
@@ -148,7 +153,7 @@ class Inventory:
 
     def _after_download(self, disk: Disk) -> Disk:
         """A worker on this machine may keep its layers on the disk that the model is yet to be downloaded to."""
-        taken = sum(need.num_bytes for need in self._model.file.disk_needs if volume_of(need.folder) == disk.volume)
+        taken = sum(need.num_bytes for need in self._disk_needs if volume_of(need.folder) == disk.volume)
         if (left := max(disk.volume_bytes - taken, 0)) >= disk.num_bytes or not taken:
             return disk
         room = f"its disk has {size(left)} for layers once the model's {size(taken)} are downloaded to it"

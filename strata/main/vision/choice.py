@@ -42,7 +42,11 @@ def choose_tower(model: Model, options: VisionOptions) -> Tower | None:
 
 def choose_vision(model: Model, options: VisionOptions, target: Target) -> Vision | None:
     """None if the model is to read text alone. Raises StrataError if a tower that was asked for cannot be used."""
-    tower = choose_tower(model, options)
+    return vision_with(model, choose_tower(model, options), options, target)
+
+
+def vision_with(model: Model, tower: Tower | None, options: VisionOptions, target: Target) -> Vision | None:
+    """The same, for what `choose_tower` has given."""
     if tower is None or (pad_id := pad_token(model)) is None:
         if options.mmproj:
             raise StrataError(f"No vision tower was found beside {model.file.source}. Name one with --mmproj FILE.")

@@ -130,7 +130,8 @@ class ModelSource:
         )
 
     def _disk(self) -> Disk:
-        return Disk(*self.cache.capacity(), volume_of(self.cache.folder), self.cache.disk_bytes())
+        num_bytes, limit, disk_bytes = self.cache.capacity()
+        return Disk(num_bytes, limit, volume_of(self.cache.folder), disk_bytes)
 
     def _budget_bytes(self, config: StageConfig) -> int:
         """Experts take whatever room there is, so they are held to what was offered, or to more if that is free now."""

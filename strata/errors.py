@@ -1,4 +1,4 @@
-"""The error that a user can mend, and the quoting of foreign text in it."""
+"""The error that a user can mend, and the wording of foreign text and sizes in it."""
 
 _MAX_TEXT_LENGTH = 2000
 
@@ -10,6 +10,12 @@ class StrataError(Exception):
 def printable(text: str) -> str:
     """A file's or a peer's text, made unable to drive a terminal or to forge a line of the log."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text[:_MAX_TEXT_LENGTH])
+
+
+def size(num_bytes: float) -> str:
+    """For people to read. A negative one is given as 0."""
+    num_bytes = max(num_bytes, 0)
+    return f"{num_bytes / 2**30:,.2f} GiB" if num_bytes >= 2**30 else f"{num_bytes / 2**20:.1f} MiB"
 
 
 class ModelChanged(StrataError):

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 from strata.device.choice import open_device
-from strata.errors import StrataError, printable
+from strata.errors import StrataError, printable, size
 from strata.link.batch import Stage
 from strata.link.handshake import check_worker
 from strata.link.options import LinkOptions
@@ -19,7 +19,6 @@ from strata.main.drafting.layout import resolve_draft_layer
 from strata.main.head import Head
 from strata.main.planner.inventory import Inventory
 from strata.main.planner.last_split import remember_split
-from strata.main.planner.memory import size
 from strata.main.planner.plan import Plan, PlannedStage, make_plan
 from strata.main.planner.site import Cluster
 from strata.main.stages.local import LocalStage

@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 
 from strata import host
 from strata.atomic_file import explaining_write_errors
-from strata.errors import StrataError
+from strata.errors import StrataError, size
 from strata.folders import CACHE_REMEDY
 
 _SUFFIX = ".layer"
@@ -47,7 +47,7 @@ class LayerCache:
         return self.folder / (hashlib.sha256(digest).hexdigest()[:32] + _SUFFIX)
 
     def held_bytes(self) -> int:
-        return sum(map(_size, self._files()))
+        return sum(map(_file_bytes, self._files()))
 
     def capacity(self) -> Capacity:
         with explaining_write_errors(self.folder, CACHE_REMEDY):
@@ -56,11 +56,11 @@ class LayerCache:
             free_bytes = shutil.disk_usage(self.folder).free
         disk_bytes = self.held_bytes() + max(free_bytes - _SPARE_DISK_BYTES, 0)
         if disk_bytes < self._limit_bytes:
-            room = f"{_amount(disk_bytes)} for layers, after {_amount(_SPARE_DISK_BYTES)} to spare"
+            room = f"{size(disk_bytes)} for layers, after {size(_SPARE_DISK_BYTES)} to spare"
             limit = f"the disk of {self.folder} has {room}. Free some space there, or {CACHE_REMEDY}."
             return Capacity(disk_bytes, limit, disk_bytes)
         num_bytes = int(self._limit_bytes)
-        limit = f"it may keep {_amount(num_bytes)} of layers. Raise the worker's --layer-cache-gib."
+        limit = f"it may keep {size(num_bytes)} of layers. Raise the worker's --layer-cache-gib."
         return Capacity(num_bytes, limit, disk_bytes)
 
     @contextmanager
@@ -72,10 +72,10 @@ class LayerCache:
             while not _acquired(lock):
                 on_wait()
             try:
-                for path, size in sizes.items():
-                    if _size(path) > size:
+                for path, num_bytes in sizes.items():
+                    if _file_bytes(path) > num_bytes:
                         self.discard(path)
-                held = [*map(_size, sizes)]
+                held = [*map(_file_bytes, sizes)]
                 self._make_room(sizes)
                 for path in sizes:
                     path.with_suffix(_USE_SUFFIX).touch()
@@ -95,12 +95,12 @@ class LayerCache:
         """Nothing is deleted unless that is enough."""
         total, (capacity, limit, _) = sum(sizes.values()), self.capacity()
         if total > capacity:
-            raise StrataError(f"the layers take {_amount(total)}, and {limit}")
+            raise StrataError(f"the layers take {size(total)}, and {limit}")
         others = sorted(self._files() - set(sizes), key=_last_use)
-        excess_bytes = total + sum(map(_size, others)) - capacity
+        excess_bytes = total + sum(map(_file_bytes, others)) - capacity
         for path in others:
             if excess_bytes > 0:
-                excess_bytes -= _size(path)
+                excess_bytes -= _file_bytes(path)
                 self.discard(path)
 
 
@@ -110,7 +110,7 @@ def _acquired(lock: FileLock) -> bool:
     return False
 
 
-def _size(path: Path) -> int:
+def _file_bytes(path: Path) -> int:
     with suppress(FileNotFoundError):
         return path.stat().st_size
     return 0
@@ -120,7 +120,3 @@ def _last_use(path: Path) -> int:
     with suppress(FileNotFoundError):
         return path.with_suffix(_USE_SUFFIX).stat().st_mtime_ns
     return 0
-
-
-def _amount(num_bytes: int) -> str:
-    return f"{num_bytes / 2**30:,.2f} GiB" if num_bytes >= 2**30 else f"{num_bytes / 2**20:.1f} MiB"

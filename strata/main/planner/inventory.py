@@ -11,13 +11,12 @@ from strata import host
 from strata.device import ledger
 from strata.device.choice import choose, usable_devices
 from strata.device.target import TARGETS
-from strata.errors import StrataError
+from strata.errors import StrataError, size
 from strata.folders import CACHE_REMEDY
 from strata.link.address import parse_address
 from strata.link.handshake import Range, chain_ranges, split_ranges
 from strata.link.offer import Disk, Offer
 from strata.main.planner.last_split import last_split
-from strata.main.planner.memory import size
 from strata.main.planner.site import LOOPBACK, Cluster, Hop, Site
 from strata.model.files.tensor import DiskNeed
 from strata.model.hub.room import volume_of

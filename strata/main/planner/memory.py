@@ -12,7 +12,7 @@ import numpy as np
 from strata.device.device import device_bytes, room
 from strata.device.plan import Buffer
 from strata.device.target import Target
-from strata.errors import StrataError
+from strata.errors import StrataError, size
 from strata.main.drafting import DraftOptions
 from strata.main.drafting.layout import head_buffers
 from strata.main.planner.search import Split, cheapest
@@ -284,11 +284,6 @@ class MemoryMap:
             f"Layers {_range(site.layers)} need {size(needed[site.layers])}, and {_named(site)} has {has} for them. "
             f"Use --layer-split auto{' or --mmap-experts' if may_spill else ''}, {self._less_memory()}."
         )
-
-
-def size(num_bytes: float) -> str:
-    num_bytes = max(num_bytes, 0)
-    return f"{num_bytes / 2**30:,.2f} GiB" if num_bytes >= 2**30 else f"{num_bytes / 2**20:.1f} MiB"
 
 
 def _range(layers: tuple[int, int] | None) -> str:

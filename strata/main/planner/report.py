@@ -3,8 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
-from strata.errors import printable
-from strata.main.planner.memory import size
+from strata.errors import printable, size
 from strata.main.planner.plan import Plan
 
 _TITLES = "Layers", "Where", "Device", "Memory", "Of", "Weights", "State", "Scratch", "Row", "Link"

@@ -7,9 +7,12 @@ import os
 import resource
 import tempfile
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 from weakref import WeakKeyDictionary
+
+from strata.host.linux.machine import num_cores
 
 # Calls through the first keep the GIL. Winning it back from a busy thread after a short one would take milliseconds.
 _BRIEF, _LIBC = ctypes.PyDLL(None), ctypes.CDLL(None)
@@ -18,6 +21,8 @@ for _function in (_BRIEF.pwritev, _BRIEF.pread, _LIBC.pwritev):
 _IOVEC_BYTES, _MAX_IOVECS = 16, 1024
 # More ranges than a few windows have take long enough to give the GIL up for.
 _MANY_RANGES = 512
+# Mapping a page that was asked for takes half as long as asking did. For a chunk's pages, threads share that.
+_MOST_COPIERS = 8
 # For each mapping: how many ranges are next copied without asking for their pages, or minus how many are asked for.
 _trust: WeakKeyDictionary[mmap.mmap, int] = WeakKeyDictionary()
 _LEAST_TRUST, _MOST_TRUST, _DISTRUST = 8, 256, -16384
@@ -39,14 +44,21 @@ def gather_mapped(mapping: mmap.mmap, address: int, ranges: memoryview, destinat
     memory, and so fails where this process would get a SIGBUS.
     """
     count, num_bytes, done = len(ranges) // 2, ranges[1], 0
-    iovecs, scratch = ctypes.addressof(ctypes.c_char.from_buffer(ranges)), _scratch_file(os.getpid())
+    iovecs = ctypes.addressof(ctypes.c_char.from_buffer(ranges))
     write = (_LIBC if count > _MANY_RANGES else _BRIEF).pwritev
 
-    def copy(some: int) -> bool:
+    def copy_through(scratch: int, start: int, some: int) -> bool:
         total = some * num_bytes
+        is_written = write(scratch, iovecs + start * _IOVEC_BYTES, some, 0) == total
+        return bool(is_written and _BRIEF.pread(scratch, destination + start * num_bytes, total, 0) == total)
+
+    def copy(some: int) -> bool:
         with _scratch_lock:
-            is_written = write(scratch, iovecs + done * _IOVEC_BYTES, some, 0) == total
-            return is_written and _BRIEF.pread(scratch, destination + done * num_bytes, total, 0) == total
+            return copy_through(_scratch_file(os.getpid()), done, some)
+
+    def copy_aside(start: int) -> bool:
+        with open(os.memfd_create("rows"), "rb", buffering=0) as scratch:
+            return copy_through(scratch.fileno(), start, min(_MAX_IOVECS, count - start))
 
     if mapping not in _trust:
         # Otherwise a fault reads its whole neighbourhood, and where memory is short that evicts pages that are wanted.
@@ -63,9 +75,10 @@ def gather_mapped(mapping: mmap.mmap, address: int, ranges: memoryview, destinat
     for source in ranges[2 * done :: 2].tolist():
         lead = source % mmap.PAGESIZE
         mapping.madvise(mmap.MADV_WILLNEED, source - address - lead, lead + num_bytes)
-    while done < count and copy(some := min(_MAX_IOVECS, count - done)):
-        done += some
-    return done == count
+    if count - done <= _MAX_IOVECS:
+        return done == count or copy(count - done)
+    with ThreadPoolExecutor(min(num_cores(), _MOST_COPIERS)) as pool:
+        return all(pool.map(copy_aside, range(done, count, _MAX_IOVECS)))
 
 
 def _num_disk_waits() -> int:

@@ -130,12 +130,13 @@ class StageInfo:
 class ExpertTraffic(NamedTuple):
     """An expert cache's work. Each expert that a pass of windows uses is one hit or one miss in its layer.
 
-    `fetched_bytes` came from host memory, for prompts too.
+    `fetched_bytes` came from host memory, for prompts too. `wait_s` estimates how long kernels waited for misses.
     """
 
     hits: int = 0
     misses: int = 0
     fetched_bytes: int = 0
+    wait_s: float = 0.0
 
     def plus(self, other: "ExpertTraffic") -> "ExpertTraffic":
         return ExpertTraffic(*map(operator.add, self, other))

@@ -157,7 +157,8 @@ def encode_result(
     if kernel_s:
         reply.result.kernel_s.update(kernel_s)
     if traffic and any(traffic):
-        reply.result.expert_hits, reply.result.expert_misses, reply.result.expert_bytes = traffic
+        result = reply.result
+        result.expert_hits, result.expert_misses, result.expert_bytes, result.expert_wait_s = traffic
     return _with_rows(reply, result_rows, link)
 
 

@@ -302,7 +302,7 @@ class Span(_message.Message):
     def __init__(self, slot: _Optional[int] = ..., position: _Optional[int] = ..., num_rows: _Optional[int] = ..., num_certain: _Optional[int] = ..., num_returned: _Optional[int] = ..., num_accepted: _Optional[int] = ..., num_dropped: _Optional[int] = ..., reset: bool = ..., restore: _Optional[int] = ..., save: _Optional[int] = ..., num_loaded: _Optional[int] = ...) -> None: ...
 
 class Result(_message.Message):
-    __slots__ = ("compute_s", "kernel_s", "expert_hits", "expert_misses", "expert_bytes", "missed")
+    __slots__ = ("compute_s", "kernel_s", "expert_hits", "expert_misses", "expert_bytes", "expert_wait_s", "missed")
     class KernelSEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -315,14 +315,16 @@ class Result(_message.Message):
     EXPERT_HITS_FIELD_NUMBER: _ClassVar[int]
     EXPERT_MISSES_FIELD_NUMBER: _ClassVar[int]
     EXPERT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    EXPERT_WAIT_S_FIELD_NUMBER: _ClassVar[int]
     MISSED_FIELD_NUMBER: _ClassVar[int]
     compute_s: float
     kernel_s: _containers.ScalarMap[str, float]
     expert_hits: int
     expert_misses: int
     expert_bytes: int
+    expert_wait_s: float
     missed: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, compute_s: _Optional[float] = ..., kernel_s: _Optional[_Mapping[str, float]] = ..., expert_hits: _Optional[int] = ..., expert_misses: _Optional[int] = ..., expert_bytes: _Optional[int] = ..., missed: _Optional[_Iterable[int]] = ...) -> None: ...
+    def __init__(self, compute_s: _Optional[float] = ..., kernel_s: _Optional[_Mapping[str, float]] = ..., expert_hits: _Optional[int] = ..., expert_misses: _Optional[int] = ..., expert_bytes: _Optional[int] = ..., expert_wait_s: _Optional[float] = ..., missed: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Inspect(_message.Message):
     __slots__ = ("slot",)

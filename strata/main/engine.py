@@ -155,7 +155,7 @@ class Engine:
             )
             for index, (stage, times) in enumerate(zip(pipeline.stages, pipeline.totals, strict=True))
         )
-        hits, misses, num_bytes = map(sum, zip(*(times.traffic for times in pipeline.totals), strict=True))
+        hits, misses, num_bytes, _ = map(sum, zip(*(times.traffic for times in pipeline.totals), strict=True))
         return Status(
             state=state,
             lost_stage=outage.cause if outage else str(loop.end) if loop.end else None,

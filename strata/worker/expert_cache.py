@@ -17,6 +17,7 @@ from strata.model.blocks.experts import Experts
 from strata.model.blocks.layer import Layer
 from strata.model.ops.tiling import MAX_NARROW
 from strata.model.ops.workspace import Workspace
+from strata.worker.speed import FETCH_SHARE, copy_s_per_byte
 
 # An Arc of 8 GiB or more allocates this much at once, and none is given 4 GiB.
 _ARC_ALLOCATION_BYTES = 3800 << 20
@@ -46,6 +47,7 @@ class ExpertCache:
         self._stack_bytes = max((room(matrix.weights) for block in blocks for matrix in block.matrices), default=0)
         self.loan: list[Copy] = []
         self.buffers: list[Buffer] = []
+        self._wait_s_per_byte = 0.0
 
     def stream_in(self, work: Workspace) -> None:
         """Make the plan that is built on `work` a streaming one."""
@@ -76,12 +78,19 @@ class ExpertCache:
         # The lenders now read all their experts from the staging buffers.
         return build()
 
+    def time_link(self, device: Device) -> None:
+        """Measure what misses cost, once the plans are loaded."""
+        layer = self.layers[0]
+        if layer.landing and (source := max(layer.absent.values(), key=room)).num_bytes:
+            self._wait_s_per_byte = copy_s_per_byte(device, layer.landing, source) / FETCH_SHARE
+
     def traffic(self, device: Device, num_rows: int) -> ExpertTraffic:
         """That of the pass which has just run. Only windows count as hits and misses."""
         before, self._counted = self._counted, device.read(self._counts, np.empty_like(self._counted))
         used, absent = (self._counted - before).sum(axis=2, dtype=np.int64).T
         num_used, num_absent = (int(used.sum()), int(absent.sum())) if num_rows <= MAX_NARROW else (0, 0)
-        return ExpertTraffic(num_used - num_absent, num_absent, int(absent @ self._expert_bytes))
+        num_bytes = int(absent @ self._expert_bytes)
+        return ExpertTraffic(num_used - num_absent, num_absent, num_bytes, num_bytes * self._wait_s_per_byte)
 
     def _lent_stacks(self) -> Iterator[Buffer]:
         """The layers' places, a matrix at a time. A layer lends all of them as soon as its first is taken."""

@@ -18,6 +18,8 @@ from strata.model.ops.workspace import Workspace
 from strata.worker.check import dense_matrices, load_launches, normed_product
 
 WINDOW_ROWS, CHUNK_ROWS = 8, 64
+# Of the copy engine's speed, what kernels reach that fetch experts and send others back.
+FETCH_SHARE = 0.8
 # More than a cache holds.
 _MAX_BYTES = 256 << 20
 _MAX_COPIES = 256
@@ -55,6 +57,12 @@ def measure_speed(model: Model, device_name: str) -> dict[str, float]:
 def timed_kernels(model: Model, target: Target) -> list[Kernel]:
     """Those that `measure_speed` runs."""
     return kernels_of(_Probe(model, target, 0).all_launches)
+
+
+def copy_s_per_byte(device: Device, destination: Buffer, source: Buffer) -> float:
+    """The time of a copy between loaded buffers, which overwrites the start of one."""
+    num_bytes = min(destination.num_bytes, source.num_bytes, _COPIED_BYTES)
+    return _seconds(device, lambda: device.copy(destination, source, num_bytes)) / num_bytes
 
 
 class _Probe:
@@ -105,7 +113,7 @@ class _Probe:
 def _host_bytes_per_s(device: Device) -> float:
     pair = Buffer(_COPIED_BYTES), Buffer(_COPIED_BYTES, in_host=True)
     device.load(pair)
-    return _COPIED_BYTES / _seconds(device, lambda: device.copy(*pair))
+    return 1 / copy_s_per_byte(device, *pair)
 
 
 def _seconds(device: Device, replay: Callable[[], None]) -> float:

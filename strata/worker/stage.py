@@ -110,6 +110,8 @@ class DeviceStage:
             )
             device.load(buffers)
             layout.states.note_untouched(device)
+            if layout.cache:
+                layout.cache.time_link(device)
             cleanup.pop_all()
         self.traffic, self._max_rows = ExpertTraffic(), config.max_rows
         self.host_bytes = sum(room(buffer) for buffer in buffers if buffer.in_host)

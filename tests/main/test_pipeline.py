@@ -52,6 +52,11 @@ def test_a_timed_batch_has_the_kernels_of_every_stage_wherever_it_runs(pipeline)
     assert kernels == [{"stand_in.mix": 0.25}] * len(pipeline.stages)
 
 
+def test_a_batchs_wait_for_experts_is_that_of_all_its_stages(pipeline):
+    for _ in pipeline.stream([chunk(0, 3), chunk(3, 3)]):
+        assert pipeline.expert_wait_s == 0.5 * len(pipeline.stages)
+
+
 def test_an_abandoned_stream_reads_little_ahead_and_finishes_what_it_took(pipeline):
     positions = itertools.count()
     stream = pipeline.stream(chunk(position, 1) for position in positions)

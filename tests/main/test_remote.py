@@ -58,7 +58,7 @@ def test_a_worker_equals_the_same_stage_in_this_process(worker, shares_memory):
         assert not stage.timing.kernels
         stage.send(chunk(0, 1), timed=True)
         np.testing.assert_array_equal(stage.receive(), local.run(chunk(0, 1)))
-        assert stage.timing.kernels == {"stand_in.mix": 0.25} and stage.timing.traffic == (3, 1, 1 << 40)
+        assert stage.timing.kernels == {"stand_in.mix": 0.25} and stage.timing.traffic == (3, 1, 1 << 40, 0.5)
 
 
 def test_a_chunk_far_past_the_message_limit_crosses_both_ways(shares_memory):

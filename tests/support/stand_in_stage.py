@@ -36,7 +36,7 @@ class StandInStage:
 
     def __init__(self, **changes):
         self.info = replace(MODEL, input_width=changes.get("row_width", MODEL.row_width), **changes)
-        self.closed, self.traffic, self.missed = False, ExpertTraffic(), ()
+        self.closed, self.traffic, self.missed = False, ExpertTraffic(3, 1, 1 << 40, 0.5), ()
         self._slots = Slots(self.info.num_slots, self.info.max_context, 16, self.info.num_checkpoints, 64)
         self._history = {}
 
@@ -63,7 +63,6 @@ class StandInStage:
         pass
 
     def run_timed(self, batch):
-        self.traffic = ExpertTraffic(3, 1, 1 << 40)
         return self.run(batch), {"stand_in.mix": 0.25}
 
     @property

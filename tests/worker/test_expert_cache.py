@@ -14,7 +14,6 @@ from strata.device.plan import Buffer
 from strata.errors import StrataError
 from strata.kernels.sizes import JOB_COUNT, JOB_EXPERT, JOB_WORDS
 from strata.link.batch import Span
-from strata.measure.reference import formulas
 from strata.measure.reference.forward import Reference
 from strata.measure.reference.weights import Weights
 from strata.model.blocks.cached_experts import CachedExperts
@@ -70,11 +69,12 @@ def test_no_bit_changes_and_a_streamed_chunk_brings_each_expert_over_once(mib, n
         rows, digests, traffic = outcome(stage)
     assert np.isfinite(rows).all() and same_bits(rows, resident_outcome()[0]) and digests == resident_outcome()[1]
     assert not any(map(any, resident_outcome()[2]))
-    for hits, misses, fetched_bytes in traffic[:6]:
+    for hits, misses, fetched_bytes, wait_s in traffic[:6]:
         assert 4 * 10 <= hits + misses <= 4 * 20 and bool(hits) == bool(num_cached)
         assert fetched_bytes == misses * EXPERT_BYTES
+        assert wait_s / misses == pytest.approx(traffic[0].wait_s / traffic[0].misses) and wait_s > 0
     # The scratch of so small a model takes every place, and the experts that were there come back once.
-    assert traffic[7] == (0, 0, 4 * (24 + num_cached) * EXPERT_BYTES)
+    assert traffic[7] == (0, 0, 4 * (24 + num_cached) * EXPERT_BYTES, 0)
 
 
 def test_layers_that_lend_no_places_stream_only_their_absent_experts(monkeypatch):
@@ -146,9 +146,14 @@ def test_a_range_that_was_given_by_hand_gets_a_cache_only_with_the_flag():
         assert free_bytes - 5 * EXPERT_BYTES < stage.info.memory_bytes <= free_bytes and stage.host_bytes
 
 
-def hit_rate(routing, num_experts, num_resident):
-    """That of one layer's real kernels. Every expert that they name must be the one that the row chose."""
-    num_used = routing.shape[1]
+def best(logits, num_used):
+    return np.argsort(-logits, axis=1)[:, :num_used].astype(np.int32)
+
+
+def rates(logits, num_used, num_resident):
+    """The hits and the trades for each use, of one layer's real kernels. They must name the chosen experts."""
+    routing, num_experts = best(logits, num_used), logits.shape[1]
+    num_trades, seen = 0, np.arange(num_experts)
     with opened(GPU_FORM) as device:
         tensors = [random_tensor(name, "F32", (num_experts, 32, 32), 0, 1) for name in "ab"]
         pair = [Projection(device.target, [PaddedRows.whole(tensor)]) for tensor in tensors]
@@ -156,16 +161,22 @@ def hit_rate(routing, num_experts, num_resident):
         cached = CachedExperts(pair, num_experts, num_resident, counts.at(0))
         table, experts = np.zeros(JOB_EXPERT + JOB_WORDS * num_used, np.int32), Buffer(4 * num_used)
         jobs = Jobs(Buffer(table.nbytes), experts, 1, num_used, 1, num_used, cached.stacks(work, 1, num_used))
-        replay = loaded(device, {1: [*cached.launches(work, jobs, experts, num_used)]})[1]
+        routed = dict(logits=Buffer(4 * num_experts), experts=experts, scores=Buffer(4 * num_used))
+        replay = loaded(device, {1: [*cached.launches(work, jobs, routed, num_used)]})[1]
         (matrix,) = pair[1].matrices
         stacks, expected = jobs.stacks[matrix], np.concatenate([*matrix.weights.contents()]).reshape(num_experts, -1)
         work.upload(device, np.zeros((1, 32), np.float32))
-        for index, chosen in enumerate(routing.astype(np.int32)):
+        for index, chosen in enumerate(routing):
             table[JOB_COUNT], table[JOB_EXPERT::JOB_WORDS] = num_used, chosen
             device.write(experts, chosen)
+            device.write(routed["logits"], logits[index].astype(np.float32))
+            device.write(routed["scores"], logits[index, chosen].astype(np.float32))
             device.write(jobs.table, table)
             replay()
             places = device.read(jobs.table, table)[JOB_EXPERT::JOB_WORDS]
+            # A miss that was not admitted is read from the landing area, whose places are past the residents'.
+            num_trades += np.count_nonzero((places < num_resident) & (places != seen[chosen]))
+            seen[np.isin(seen, places)], seen[chosen] = num_resident, places
             place, stack = places[index % num_used], stacks.weights
             if place >= num_resident:
                 place, stack = place - num_resident, stacks.absent
@@ -173,11 +184,11 @@ def hit_rate(routing, num_experts, num_resident):
             assert np.array_equal(found, expected[chosen[index % num_used]])
         num_used, num_absent = device.read(counts, np.empty((2, 16), np.int32)).sum(axis=1)
         assert num_used == routing.size
-        return 1 - num_absent / num_used
+        return 1 - num_absent / num_used, num_trades / num_used
 
 
-def lru_hit_rate(routing, size):
-    held, hits = OrderedDict.fromkeys(range(size)), 0
+def lru_hit_rate(logits, num_used, size):
+    routing, held, hits = best(logits, num_used), OrderedDict.fromkeys(range(size)), 0
     for chosen in routing.tolist():
         hits += sum(expert in held for expert in chosen)
         for expert in chosen[::-1]:
@@ -188,32 +199,49 @@ def lru_hit_rate(routing, size):
 
 
 def test_on_a_trained_models_routing_the_cache_hits_about_as_often_as_lru_or_more(monkeypatch):
-    folder, layers, softmax = fixture_path("qwen4exp-trained"), [], formulas.softmax
+    folder, layers, linear = fixture_path("qwen4exp-trained"), [], Weights.linear
 
-    def noting_routers(x):
-        if x.shape == (256, 32):
-            layers.append(np.argsort(-x, axis=1)[:, :4])
-        return softmax(x)
+    def noting_routers(self, name, *arguments):
+        product = linear(self, name, *arguments)
+        if name.endswith("ffn_gate_inp"):
+            layers.append(product)
+        return product
 
-    monkeypatch.setattr(formulas, "softmax", noting_routers)
+    monkeypatch.setattr(Weights, "linear", noting_routers)
     reference = Reference(Weights(open_model(str(folder / "qwen4exp-trained-Q4_K_M.gguf")).file))
     reference.hidden(np.load(folder / "eval.npz")["tokens"][0, :256].tolist())
     assert len(layers) == 8
     for size in (8, 16):
-        ours, lru = np.mean([(hit_rate(routing, 32, size), lru_hit_rate(routing, size)) for routing in layers], axis=0)
+        ours, lru = np.mean([(rates(logits, 4, size)[0], lru_hit_rate(logits, 4, size)) for logits in layers], axis=0)
         print(f"{size} of 32 experts: {ours:.3f}, and LRU {lru:.3f}")
         assert ours >= lru - 0.02
 
 
-def test_the_synthetic_routing_has_the_published_locality_and_the_hit_rate_that_the_planner_predicts():
-    def routing(kind):
-        tensors = open_model(f"synth:flash-next,layers=1,vocab=2048,routing={kind}").file.tensors
-        rows = decode_rows(tensors["token_embd.weight"], 3, 3 + 4 * 383)
-        assert np.array_equal((rows[:9] @ decode_rows(tensors["output.weight"], 0, 2048).T).argmax(1), range(4, 13))
-        return np.argsort(-rows @ decode_rows(tensors["blk.0.ffn_gate_inp.weight"], 0, 512).T)[:, :10]
+@cache
+def synthetic_routing(kind):
+    tensors = open_model(f"synth:flash-next,layers=1,vocab=2048,routing={kind}").file.tensors
+    rows = decode_rows(tensors["token_embd.weight"], 3, 3 + 4 * 383)
+    assert np.array_equal((rows[:9] @ decode_rows(tensors["output.weight"], 0, 2048).T).argmax(1), range(4, 13))
+    return (rows / rows.std()) @ decode_rows(tensors["blk.0.ffn_gate_inp.weight"], 0, 512).T
 
-    topics = routing("topics")
-    assert lru_hit_rate(topics, 128) == pytest.approx(0.86, abs=0.03)
-    assert lru_hit_rate(routing("uniform"), 128) == pytest.approx(0.25, abs=0.03)
+
+def test_the_synthetic_routing_has_the_published_locality_and_the_hit_rate_that_the_planner_predicts():
+    topics = synthetic_routing("topics")
+    assert lru_hit_rate(topics, 10, 128) == pytest.approx(0.86, abs=0.03)
+    assert lru_hit_rate(synthetic_routing("uniform"), 10, 128) == pytest.approx(0.25, abs=0.03)
     predicted = 1 - miss_rate(Footprint(0, 0, 0, cached_experts=80), 512)
-    assert hit_rate(topics, 512, 80) == pytest.approx(predicted, abs=0.04)
+    assert rates(topics, 10, 80)[0] == pytest.approx(predicted, abs=0.04)
+
+
+def test_routing_without_locality_trades_few_experts_and_a_topic_after_it_is_still_followed():
+    uniform, topic = synthetic_routing("uniform")[:600], synthetic_routing("topics")[:383]
+    (hits, trades), both = rates(uniform, 10, 228), np.concatenate([uniform, topic])
+    assert hits == pytest.approx(228 / 512, abs=0.03) and 0 < trades < 0.06
+    later_hits = (rates(both, 10, 228)[0] * len(both) - hits * len(uniform)) / len(topic)
+    assert later_hits > lru_hit_rate(topic, 10, 228) - 0.02
+
+
+def test_a_large_cache_misses_less_than_lru_even_after_logits_that_are_not_finite():
+    topics = synthetic_routing("topics").copy()
+    topics[5], topics[6, ::2], topics[7] = np.nan, np.inf, -np.inf
+    assert 1 - rates(topics, 10, 228)[0] < 0.9 * (1 - lru_hit_rate(topics, 10, 228))

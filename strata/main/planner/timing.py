@@ -19,10 +19,8 @@ from strata.model.model import Model
 from strata.model.ops.kv_pages import Pages
 from strata.model.ops.tiling import MAX_NARROW
 from strata.model.ops.workspace import Workspace
-from strata.worker.speed import CHUNK_ROWS, WINDOW_ROWS, Speed
+from strata.worker.speed import CHUNK_ROWS, FETCH_SHARE, WINDOW_ROWS, Speed
 
-# Of the copy engine's speed, what kernels reach that fetch experts and send others back.
-_FETCH_SHARE = 0.8
 _CACHE_LAUNCHES = 2
 # The products' share of a prompt's time on an H200. The rest is attention, recurrence and bringing the rows.
 _PRODUCTS_SHARE = 0.85
@@ -115,7 +113,7 @@ class CostModel:
             cached_s = stages_s + table.host_bytes * touched / link
         else:
             num_layers = np.arange(len(stages_s)) - np.arange(len(stages_s))[:, None]
-            fetch_s = memory.missed_bytes(index, max(num_rows, 1)) * touched / (_FETCH_SHARE * link)
+            fetch_s = memory.missed_bytes(index, max(num_rows, 1)) * touched / (FETCH_SHARE * link)
             cached_s = stages_s + fetch_s + _CACHE_LAUNCHES * num_layers * speed.launch_s
         return np.where(table.cached_experts < 0, stages_s, cached_s) + memory.over_bytes(index) * touched / link
 

@@ -40,6 +40,7 @@ class _Flight:
     is_relayed: bool
     error: Exception | None = None
     missed: tuple[int, ...] = ()
+    expert_wait_s: float = 0.0
     result: np.ndarray | None = None  # If a relay has taken it from the last stage.
 
 
@@ -68,6 +69,7 @@ class Pipeline:
         self.totals, self.window_totals = [Times() for _ in stages], [Times() for _ in stages]
         self.recent_compute_s, self.recent_link_s = [0.0] * len(stages), [0.0] * len(stages)
         self.missed: tuple[int, ...] = ()  # The slots whose loads missed on some stage, in the last batch collected.
+        self.expert_wait_s = 0.0  # What that batch waited for absent experts, in all stages.
         self._flights: deque[_Flight] = deque()
         num_relays = len(stages) - bool(stages[-1].address)
         self._arrivals: list[queue.SimpleQueue[_Flight | None]] = [queue.SimpleQueue() for _ in range(num_relays + 1)]
@@ -107,7 +109,7 @@ class Pipeline:
         elif flight.error:
             raise flight.error
         rows = self._leave(last, flight) if flight.result is None else flight.result
-        self.missed = flight.missed
+        self.missed, self.expert_wait_s = flight.missed, flight.expert_wait_s
         return rows
 
     def stream(self, batches: Iterable[Batch]) -> Iterator[np.ndarray]:
@@ -179,6 +181,7 @@ class Pipeline:
             self.alert(index + 1)
         compute_s, link_s, _, traffic, missed = self.stages[index].timing
         flight.missed += missed
+        flight.expert_wait_s += traffic.wait_s
         self.totals[index].traffic = self.totals[index].traffic.plus(traffic)
         self.totals[index].add(compute_s, link_s)
         if flight.is_window:

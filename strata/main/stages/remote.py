@@ -147,11 +147,11 @@ class RemoteStage:
         if is_refused:
             raise StrataError(f"{self.name}: {printable(reply.refusal.reason)}")
         start, self._answered_at = max(sent_at, self._answered_at), time.perf_counter()
-        compute_s = reply.result.compute_s
-        kernels = {printable(name): seconds for name, seconds in reply.result.kernel_s.items()} if timed else {}
-        traffic = ExpertTraffic(reply.result.expert_hits, reply.result.expert_misses, reply.result.expert_bytes)
+        result, compute_s = reply.result, reply.result.compute_s
+        kernels = {printable(name): seconds for name, seconds in result.kernel_s.items()} if timed else {}
+        traffic = ExpertTraffic(result.expert_hits, result.expert_misses, result.expert_bytes, result.expert_wait_s)
         link_s = max(self._answered_at - start - compute_s, 0.0)
-        self.timing = Timing(compute_s, link_s, kernels, traffic, tuple(reply.result.missed))
+        self.timing = Timing(compute_s, link_s, kernels, traffic, tuple(result.missed))
         return rows
 
     def digests(self, slot: int) -> list[bytes]:

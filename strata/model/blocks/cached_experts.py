@@ -14,8 +14,9 @@ from strata.model.ops.workspace import Workspace
 
 # A pass of up to so many rows fetches the experts that it uses. A wider one uses nearly all, and streams them.
 MAX_FETCHING_ROWS = 512
-# The loads that a lane makes for one expert. Some 400 KB of Flash-Next's are then in flight, which fills a PCIe link.
-_TURNS = 4
+# The loads that a lane makes for one expert. Some 200 KB of Flash-Next's are then in flight, twice what fills a PCIe 5
+# link. With more, a victim's way back starts later.
+_TURNS = 8
 
 
 class CachedExperts:
@@ -38,8 +39,9 @@ class CachedExperts:
             buffer.in_host = True
         self._num_vectors = -(-num_experts // LANES)
         self._places = Buffer.holding(np.arange(self._num_vectors * LANES, dtype=np.int32))
-        self._heats, self._counts = Buffer.holding(np.zeros(self._num_vectors * LANES, np.float32)), counts
+        self._heats, self._counts = Buffer.holding(np.zeros((self._num_vectors + 1, LANES), np.float32)), counts
         self.streaming_work: Workspace | None = None
+        self.landing: Buffer | None = None
         # Where the resident experts wait in host memory while their places are lent.
         self.lodgings: dict[Matrix, Buffer] = {}
 
@@ -63,14 +65,14 @@ class CachedExperts:
             for matrix, start in self._staging(work).items()
         }
 
-    def launches(self, work: Workspace, jobs: Jobs, experts: Buffer, most_used: int) -> Iterator[Launch]:
-        """What comes between the routing and the matmuls."""
+    def launches(self, work: Workspace, jobs: Jobs, routed: Arguments, most_used: int) -> Iterator[Launch]:
+        """What comes between the routing and the matmuls. `routed` has the router's logits, experts and scores."""
         may_move, landing = work is not self.streaming_work, self._landing(work, jobs.width, most_used)
         moves = work.scratch("expert moves", 4 * (1 + 2 * self._num_experts))
         common: Arguments = dict(moves=moves, num_resident=self.num_resident)
-        arguments = dict(common, rows=work.rows, experts=experts, jobs=jobs.table, num_used=jobs.num_used)
+        arguments = dict(common, **routed, rows=work.rows, jobs=jobs.table, num_used=jobs.num_used)
         arguments = dict(arguments, places=self._places, heats=self._heats, counts=self._counts)
-        arguments = dict(arguments, may_move=may_move, may_land=bool(landing))
+        arguments = dict(arguments, may_move=may_move, may_land=bool(landing), num_experts=self._num_experts)
         admit = Kernel.of("expert_cache.admit", num_vectors=self._num_vectors)
         yield work.grouped(admit, 1, max_rows=jobs.width if may_move else MAX_FETCHING_ROWS, **arguments)
 
@@ -96,7 +98,11 @@ class CachedExperts:
             yield Copy(start.at(resident_bytes), self.absent[matrix].at(0), absent_bytes)
 
     def _landing(self, work: Workspace, width: int, count: int) -> Mapping[Matrix, Place]:
-        return _side_by_side(work, "landed experts", self._matrices, count) if width <= MAX_WINDOW else {}
+        if width > MAX_WINDOW:
+            return {}
+        places = _side_by_side(work, "landed experts", self._matrices, count)
+        self.landing = places[self._matrices[0]].buffer
+        return places
 
     def _staging(self, work: Workspace) -> Mapping[Matrix, Place]:
         """A buffer for each projection, so that one is refilled while the other is read."""

@@ -63,7 +63,8 @@ class Experts:
         if jobs.size > 1:
             yield from self._sort(work, jobs, experts)
         if self.cache:
-            yield from self.cache.launches(work, jobs, experts, self.most_used(width))
+            routed: Arguments = dict(logits=logits, experts=experts, scores=scores)
+            yield from self.cache.launches(work, jobs, routed, self.most_used(width))
         yield from in_role(ROUTED, work.together(width, work.multiply_routed(self.gate_up, jobs, inner, by_row=True)))
         yield from work.together(width, second)
         yield from in_role(ROUTED, work.multiply_routed(self.down, jobs, outputs, by_row=False))

@@ -168,7 +168,8 @@ class Loop:
         scheduler.landed(step, now - self._counted_until)
         self._counted_until = now
         if sent_at is not None:
-            scheduler.drafter.timed(sum(item.window is not None for item in step.items), len(rows), now - sent_at)
+            num_slots = sum(item.window is not None for item in step.items)
+            scheduler.drafter.timed(num_slots, len(rows), now - sent_at, self._pipeline.expert_wait_s)
         if self.rebuild and self.rebuild.is_done():
             self.rebuild = None
 

@@ -23,7 +23,7 @@ class Machine:
     """A pass takes the time of the narrowest plan that holds it, and `row` for each row. `noise` is relative.
 
     The drafter sees more than that: with chance `stall` a pass or a run of the layer takes up to four plain passes
-    longer, and the first of each width `preparing` of them.
+    longer, and the first of each width `preparing` of them. With an expert cache a row also has a `wait`.
     """
 
     plans: tuple[float, ...]
@@ -32,9 +32,13 @@ class Machine:
     noise: float
     stall: float = 0.01
     preparing: float = 0.0
+    wait: float = 0.0
 
     def time(self, num_rows):
-        return self.plans[bisect_left(WIDTHS, num_rows)] + self.row * num_rows
+        return self.plans[bisect_left(WIDTHS, num_rows)] + self.row * num_rows + self.waiting(num_rows)
+
+    def waiting(self, num_rows):
+        return self.wait * num_rows**0.8
 
 
 MACHINES = {
@@ -42,6 +46,7 @@ MACHINES = {
     "gpu with a dear wide plan": Machine((3.0, 3.4, 4.2, 5.3, 6.2, 14, 27, 50), 0.3, 0.3, 0.02),
     # Flash-Next through a worker, fitted to measured passes of 1, about 4 and 8 rows. The wider plans are guesses.
     "h200": Machine((3.1, 3.15, 3.25, 4.0, 4.6, 6, 8, 10), 0.67, 0.2, 0.02),
+    "h200 held to 12 GB": Machine((3.5, 3.55, 3.65, 4.4, 5, 6.4, 8.4, 10.4), 0.67, 0.3, 0.02, wait=4.5),
     "cpu": Machine((30, *[45] * 7), 15, 3, 0.08, preparing=5),
     "no gain from rows": Machine((0,) * 8, 10, 1, 0.05),
 }
@@ -54,7 +59,7 @@ class Paper:
     def __init__(self, machine, num_slots=1, seed=0, mtp=True, kind=LAYER_KINDS[3]):
         self._machine, self._rng, self._kind, self._num_slots = machine, random.Random(seed), kind, num_slots
         self._resting, self._prepared = set(), {("pass", 0)}
-        self.is_behind, self.now = self._resting.__contains__, 0.0
+        self.is_behind, self.is_cold, self.now = self._resting.__contains__, False, 0.0
         stage = StageConfig(max_context=32768, num_slots=num_slots)
         self._drafter = Drafter(None, DraftOptions(mtp=mtp), None, stage, self)
         self._drafter.clock = lambda: self.now
@@ -77,7 +82,11 @@ class Paper:
                         break
             self.counts.append(sum(len(draft.tokens) for draft in drafts))
             num_rows = self._num_slots + self.counts[-1]
-            self._drafter.timed(self._num_slots, num_rows, self._spend("pass", num_rows, self._machine.time(num_rows)))
+            # Some tokens miss far more often than others.
+            wait = self._machine.waiting(num_rows)
+            noise = wait and wait * (self._rng.lognormvariate(-0.125, 0.5) - 1)
+            seconds = self._spend("pass", num_rows, self._machine.time(num_rows))
+            self._drafter.timed(self._num_slots, num_rows, seconds + noise, wait + noise)
         return num_tokens * self._machine.time(self._num_slots) / self._spent
 
     @property
@@ -104,9 +113,13 @@ class Paper:
     def _guesses(self, chain):
         reach = 1.0
         for position in range(len(chain.tokens), len(chain.tokens) + chain.limit):
-            token = self._texts[chain.slot][position] ^ (self._rng.random() >= self._acceptance(position))
-            yield Guess(token, self._kind)
-            reach *= chain.chances[self._kind]
+            kind, chance = self._kind, self._acceptance(position)
+            if kind is None:  # Half of the guesses are sure ones.
+                side = self._rng.choice([-1, 1])
+                kind, chance = LAYER_KINDS[3 + 2 * side], chance + 0.8 * side * min(chance, 1 - chance)
+            token = self._texts[chain.slot][position] ^ (self._rng.random() >= chance)
+            yield Guess(token, kind)
+            reach *= chain.chances[kind]
             if reach < chain.min_reach or token == chain.expected:
                 return
 
@@ -209,6 +222,43 @@ def test_an_h200_at_70_percent_gets_its_best_widths():
     paper = Paper(machine, kind=LAYER_KINDS[-1])
     assert paper.decode(always(0.7), 2000) > 0.95 * best_gain(machine, 1, 0.7)
     assert median(paper.counts) in (2, 3)
+
+
+def test_beside_a_small_expert_cache_every_answer_gains_where_drafts_pay():
+    machine = MACHINES["h200 held to 12 GB"]
+    speeds = [Paper(machine, seed=seed).decode(always(0.85), 512) for seed in range(20)]
+    assert min(speeds) > 1.08 and mean(speeds) > 0.93 * best_gain(machine, 1, 0.85)
+
+
+@pytest.mark.parametrize("num_slots", [1, 4])
+@pytest.mark.parametrize("name", MACHINES)
+def test_guesses_of_mixed_confidence_lose_under_3_percent(name, num_slots):
+    for acceptance in (0.2, 0.4, 0.6, 0.8):
+        speeds = [Paper(MACHINES[name], num_slots, seed, kind=None).decode(always(acceptance)) for seed in range(8)]
+        assert mean(speeds) >= 0.97, acceptance
+
+
+def test_sure_guesses_are_sent_where_the_average_one_does_not_pay():
+    machine = replace(MACHINES["h200 held to 12 GB"], row=1.5, step=0.2)
+    speeds = [Paper(machine, seed=seed, kind=None).decode(always(0.5), 1000) for seed in range(10)]
+    assert best_gain(machine, 1, 0.5) == 1 and mean(speeds) > 1.08
+
+
+def test_a_wrong_first_guess_does_not_stop_a_layer_that_gains_a_little():
+    paper = Paper(MACHINES["h200 held to 12 GB"])
+    paper.decode(lambda position: position != PROMPT + 3, 16)
+    # The first three windows and the eighth go without drafts.
+    assert paper.num_runs == len(paper.counts) - 4 > 5
+
+
+def test_a_pass_whose_experts_rejected_drafts_have_fetched_does_not_make_drafts_look_dear():
+    costs = Costs(0)
+    for window in range(40):
+        num_rows = 1 if costs.begin_window(1) else 2
+        wait_s = 0 if window == 15 else num_rows**0.85
+        costs.expect_gain(1, 2)
+        costs.time_pass(1, num_rows, 0.9 + 0.1 * num_rows + wait_s, wait_s)
+    assert costs.prices(1).of_pass(1) == pytest.approx((1.1 + 2**0.85) / 2, abs=0.04)
 
 
 def test_a_rows_price_is_found_through_drift_and_stalls():

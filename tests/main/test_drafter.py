@@ -8,6 +8,7 @@ import pytest
 from strata.device.device import room
 from strata.errors import StrataError
 from strata.main.drafting import Ask, Draft, Drafter, DraftOptions
+from strata.main.drafting.odds import LAYER_KINDS, Guess
 from strata.main.head import Head
 from strata.main.sampler import SamplingOptions
 from strata.measure.bench.scripted_drafter import ScriptedDrafter
@@ -43,7 +44,7 @@ def decode(drafter, options, text, start=10, accuracy=0.0, row_cost=0.25):
 
     def script(slot, position):
         guesses.append(position)
-        return text[position] ^ int(generator.random() >= accuracy)
+        return Guess(text[position] ^ int(generator.random() >= accuracy), LAYER_KINDS[-1])
 
     drafter = ScriptedDrafter(drafter, options, script)
     drafter.reset(0)
@@ -95,6 +96,18 @@ def test_dear_rows_are_learned_unless_spec_asks_for_repeatable_counts(loaded):
 
     assert np.mean(drafts(None, 0.9)[30:]) < 0.3 < 3 < np.mean(drafts(None, 0.05)[30:])
     assert drafts(4, 0.9) == drafts(4, 0.05)
+
+
+def test_a_layer_with_an_expert_cache_is_cold_on_a_new_text_and_after_a_rest(loaded, monkeypatch):
+    layer, options = loaded.loaded_layer, DraftOptions(spec=2, mtp=True, spec_min_p=0)
+    decode(loaded, options, FRESH[:20])
+    assert not layer.is_cold
+    monkeypatch.setattr(layer._layout, "has_cache", True)
+    assert layer.is_cold
+    decode(loaded, options, FRESH[:40])
+    assert not layer.is_cold
+    layer.rest(0, FRESH[:40])
+    assert layer.is_cold
 
 
 def test_min_p_replaces_the_policy(loaded):

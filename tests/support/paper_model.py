@@ -98,7 +98,7 @@ class ScriptedDrafter:
     def overlap(self):
         pass
 
-    def timed(self, num_slots, num_rows, seconds):
+    def timed(self, num_slots, num_rows, seconds, wait_s):
         assert 0 < num_slots <= num_rows
 
     def draft(self, asks):

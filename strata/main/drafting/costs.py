@@ -26,6 +26,12 @@ _STALLED_PLAIN, _CHECKED_AT = 1.4, 16
 _FIRST_PLAIN, _PLAIN_EVERY, _COMPARED_WINDOWS, _CLEAR_GAIN = 3, 8, 128, 1.25
 # A price too high for any draft brings no more measurements, so all are taken anew after this many windows.
 _LAPSE_WINDOWS = 1024
+# A window's misses in an expert cache grow with this power of its rows, which share some.
+_MISS_POWER = 0.85
+# The weight of the newest pass in the usual wait for misses, and the change in that wait at which prices are renewed.
+_WAIT_RECENCY, _WAIT_CHANGE = 1 / 16, 0.05
+# A wait is an estimate, and is not believed beyond this share of its pass.
+_MOST_WAIT = 0.9
 
 
 class _Ledger:
@@ -33,6 +39,9 @@ class _Ledger:
 
     A sample compares a pass with those of other widths just before it, so neither a growing context nor a machine that
     slows down for a while misleads it. A pass gives one sample at most, or one stall would bear itself out.
+
+    Samples leave out the wait for absent experts, and prices add the usual one. A pass's own wait tells little of its
+    width: it changes with each token, and rejected drafts shorten that of the passes after them.
     """
 
     def __init__(self, num_slots: int) -> None:
@@ -48,13 +57,40 @@ class _Ledger:
         self._unsampled: tuple[int, float] | None = None  # The latest pass, if it had nothing to be compared with.
         self._num_stalls = Counter[int]()
         self._prices: Prices | None = None
+        self._usual_wait_s, self._num_passes = 0.0, 0
+        self._wait = 0.0  # The usual wait of a pass without drafts, against the rest of its time.
 
     @property
     def prices(self) -> Prices:
         self._prices = self._prices or self._estimate()
         return self._prices
 
-    def time_pass(self, num_drafts: int, seconds: float) -> None:
+    def time_pass(self, num_drafts: int, seconds: float, wait_s: float) -> None:
+        wait_s = min(wait_s, _MOST_WAIT * seconds)
+        self._time_work(num_drafts, seconds - wait_s)
+        self._num_passes += 1
+        weight = max(_WAIT_RECENCY, 1 / self._num_passes)
+        self._usual_wait_s += weight * (wait_s / self._misses(num_drafts) - self._usual_wait_s)
+        if self._usual_wait_s and (plain_s := self._plain_s({0, *self.passes})):
+            wait = self._usual_wait_s / plain_s
+            if abs(wait - self._wait) > _WAIT_CHANGE * (1 + self._wait):
+                self._wait, self._prices = wait, None
+
+    def time_steps(self, num_steps: int, seconds: float, is_typical: bool) -> float:
+        plain_s = self._plain_s({0, *self.passes})
+        if not plain_s:
+            return self.prices.of_steps(num_steps)
+        if is_typical:
+            self._steps.append(seconds / plain_s / (num_steps + 1))
+            if len(self._steps) <= _FEW_SAMPLES or self.age % _PLAIN_EVERY == 0:
+                self._prices = None
+        return seconds / plain_s / (1 + self._wait)
+
+    def _misses(self, num_drafts: int) -> float:
+        """Against those of a pass without drafts."""
+        return float((1 + num_drafts / self.num_slots) ** _MISS_POWER)
+
+    def _time_work(self, num_drafts: int, seconds: float) -> None:
         count = num_drafts and self._counts[bisect_left(self._counts, num_drafts)]
         unsampled, self._unsampled = self._unsampled, None
         if count:
@@ -71,16 +107,6 @@ class _Ledger:
             if unsampled and not self._is_stall(seconds):
                 self._sample(unsampled[0], unsampled[1] / seconds)
         self._recent.append((count, seconds))
-
-    def time_steps(self, num_steps: int, seconds: float, is_typical: bool) -> float:
-        plain_s = self._plain_s({0, *self.passes})
-        if not plain_s:
-            return self.prices.of_steps(num_steps)
-        if is_typical:
-            self._steps.append(seconds / plain_s / (num_steps + 1))
-            if len(self._steps) <= _FEW_SAMPLES or self.age % _PLAIN_EVERY == 0:
-                self._prices = None
-        return seconds / plain_s
 
     def _sample(self, count: int, price: float) -> None:
         if price > _STALLED * (1 + count / self.num_slots) and self._num_stalls[count] < _FEW_SAMPLES:
@@ -114,7 +140,9 @@ class _Ledger:
                 known[count] = min(measured[count], *self._line(others, [count]))
         steps = sorted([*self._steps, *[_STEP] * (len(self._steps) < _FEW_SAMPLES)])
         step = steps[(len(steps) - 1) // 3]  # Stalls only ever add time.
-        return Prices(self.num_slots, self._counts, self._line(known, self._counts), step)
+        works, whole = zip(self._counts, self._line(known, self._counts), strict=True), 1 + self._wait
+        passes = [(work + self._wait * self._misses(count)) / whole for count, work in works]
+        return Prices(self.num_slots, self._counts, passes, step / whole)
 
     def _line(self, known: dict[int, float], counts: list[int]) -> list[float]:
         """Prices on straight lines between the known ones, and past the last by its average price of a draft."""
@@ -151,11 +179,11 @@ class Costs:
         """Note what the latest window's drafts were thought to be worth."""
         self._gains[num_slots] = gain
 
-    def time_pass(self, num_slots: int, num_rows: int, seconds: float) -> None:
+    def time_pass(self, num_slots: int, num_rows: int, seconds: float, wait_s: float = 0.0) -> None:
         if self._num_fixed:
             self._num_fixed -= 1
         else:
-            self._ledger(num_slots).time_pass(num_rows - num_slots, seconds)
+            self._ledger(num_slots).time_pass(num_rows - num_slots, seconds, wait_s)
 
     def time_steps(self, num_slots: int, num_steps: int, seconds: float, is_typical: bool) -> float:
         """Report a run of the draft layer, which is not typical if it had to catch up. Returns its price."""

@@ -149,9 +149,9 @@ class Drafter:
         if self.loaded_layer and checkpoints:
             self.loaded_layer.forget(checkpoints)
 
-    def timed(self, num_slots: int, num_rows: int, seconds: float) -> None:
-        """Report how long a pass of windows took, from its first stage to its picks."""
-        self._costs.time_pass(num_slots, num_rows, seconds)
+    def timed(self, num_slots: int, num_rows: int, seconds: float, wait_s: float = 0.0) -> None:
+        """Report a pass of windows: its time from the first stage to its picks, and its wait for absent experts."""
+        self._costs.time_pass(num_slots, num_rows, seconds, wait_s)
 
     def overlap(self) -> None:
         """Do the work that could wait, now that the stages are busy."""
@@ -203,6 +203,7 @@ class Drafter:
         if not going:
             return 0
         is_typical = not any(chain.given or layer.is_behind(chain.slot) for _, chain in going)
+        is_typical &= not layer.is_cold
         num_plans = layer.num_plans
         found = self.guess(layer, [chain for _, chain in going])
         for (proposal, chain), guesses in zip(going, found, strict=True):
@@ -224,10 +225,13 @@ class Drafter:
 
         if self._options.spec_min_p is not None:
             return LayerPlan(self._max_guesses, 1.0, 0.0)
-        plan = prices.layer_plan(now := chance(), self._max_guesses)
-        if plan.gain >= _LEAST_GAIN:
+        now = hoped = chance()
+        if self._trials.is_paying:
+            # A resting layer learns slowly, so a few unlucky guesses must not stop one that gains a little.
+            hoped += sum(proposal.odds.doubt(ANY_LAYER_GUESS) for proposal in proposals) / len(proposals) ** 1.5
+        if self._pays(prices, min(hoped, 1)):
             self._trials.pays()
-            return plan
+            return prices.layer_plan(now, self._max_guesses)
         if is_ahead or prices.layer_plan(1, self._max_guesses).gain < _LEAST_GAIN:
             return None
         if self._trials.begins():
@@ -235,6 +239,13 @@ class Drafter:
                 proposal.odds.fade(ANY_LAYER_GUESS)
             now = chance()
         return _TRIAL if self._trials.goes_on(now) else None
+
+    def _pays(self, prices: Prices, chance: float) -> bool:
+        """Where rows are dear, the layer's surest guesses may pay though the average one does not."""
+        return (
+            prices.layer_plan(chance, self._max_guesses).gain >= _LEAST_GAIN
+            or prices.choosy_gain(self._pooled.mix(chance)) >= _LEAST_GAIN
+        )
 
     def _is_hopeless(self, ask: Ask) -> bool:
         return ask.is_ahead and self._options.spec_min_p is None and self._chance_of_assumed(ask) < _HOPELESS

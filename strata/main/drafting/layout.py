@@ -60,9 +60,11 @@ class DraftLayout:
         pages = Pages(stage.kv_type, *sizes, sliding_window=options.mtp_window)
         build, self.work = Builder(file, g, target, pages), Workspace(target, g.row_width, self.chunk_rows)
         self.entry, layer, read = build_draft_layer(build)
-        for block in expert_blocks([layer]):
+        blocks = expert_blocks([layer])
+        self.has_cache = bool(blocks) and target.is_gpu and options.cached_share < 1
+        for block in blocks:
             block.drafted_slots = stage.num_slots
-            if target.is_gpu and options.cached_share < 1:
+            if self.has_cache:
                 ExpertCache([layer], int(options.cached_share * block.num_experts))
 
         prefix = f"blk.{g.num_layers}."

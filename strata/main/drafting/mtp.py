@@ -27,6 +27,8 @@ from strata.worker.disk.folder import Folder
 _MAX_WAITING = 64
 _REMEMBERED_RUNS = 3
 _ADMITTED_AT_REST = 16
+# The runs in which the layer's expert cache takes up a new text.
+_COLD_RUNS = 16
 
 
 @dataclass
@@ -57,6 +59,7 @@ class DraftLayer:
         self._saved: dict[int, _Slot] = {}
         self._stored: StoredDrafts | None = None
         self._unadmitted: list[int] = []
+        self._num_warming = 0  # The runs since the layer last rested or began a text.
         # A GPU gets as many steps at once as each of the latest runs took. A CPU loses nothing by a look after each.
         self.recent_steps = deque[int](maxlen=_REMEMBERED_RUNS * device.target.is_gpu)
 
@@ -64,6 +67,11 @@ class DraftLayer:
     def num_plans(self) -> int:
         """How many plans have been prepared. On a CPU, a run may add one."""
         return self._plans.num_prepared
+
+    @property
+    def is_cold(self) -> bool:
+        """Whether the next run will miss more experts than later ones."""
+        return self._layout.has_cache and self._num_warming < _COLD_RUNS
 
     def use_disk(self, folder: Folder) -> StoredDrafts:
         """From now on. The caller closes what is returned, before the device."""
@@ -89,6 +97,7 @@ class DraftLayer:
 
     def restore(self, slot: int, checkpoint: int) -> None:
         """Start the slot as that checkpoint, or empty if it is not here."""
+        self._num_warming = 0
         if saved := self._saved.pop(checkpoint, None):
             self._order(Span(slot, self._states.slots.checkpoints[checkpoint], 0, 0, 0, restore=checkpoint))
             self._saved[checkpoint], self._slots[slot] = saved, replace(saved, waiting=saved.waiting.copy())
@@ -137,7 +146,7 @@ class DraftLayer:
         Its `tokens` still become draftable, a few at a time while the stages work.
         """
         held = self._slots[slot]
-        held.is_resting = True
+        held.is_resting, self._num_warming = True, 0
         if len(tokens) >= held.num_admitted + _ADMITTED_AT_REST:
             self._unadmitted += tokens[held.num_admitted : held.num_admitted + _ADMITTED_AT_REST]
             held.num_admitted += _ADMITTED_AT_REST
@@ -153,6 +162,7 @@ class DraftLayer:
     def run(self, chains: Sequence[Chain]) -> list[list[Guess]]:
         """The guesses of chains for distinct slots. This drops the entries of earlier drafts."""
         self.admit()
+        self._num_warming += 1
         slots = self._states.slots
         for slot, tokens, *_ in chains:
             assert self.can_begin(slot, tokens)

@@ -1,5 +1,6 @@
 """How often guesses of each kind come true, learned by watching a slot's text. A guess need not be sent to count."""
 
+import math
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Sequence
@@ -10,6 +11,8 @@ from strata.kernels.sampling.sizes import NUM_KINDS
 
 # The prior counts for this many guesses, and each new guess leaves this much of the weight of the earlier ones.
 _PRIOR_WEIGHT, _POOLED_PRIOR_WEIGHT, _DECAY = 4, 8, 0.98
+# About the standard deviation of one guess's outcome.
+_SPREAD = 0.4
 
 # Guesses of a kind are about equally likely to hold, given that those before them did. The draft layer's kinds go by
 # its own probability, and are followed by one for all of them together, and then by the lookups' kinds.
@@ -41,11 +44,23 @@ class Odds:
     def __init__(self, pooled: "Odds | None" = None) -> None:
         self._pooled, self._weight = pooled, _PRIOR_WEIGHT if pooled else _POOLED_PRIOR_WEIGHT
         self._hits, self._tries = [0.0] * len(_PRIORS), [0.0] * len(_PRIORS)
+        self._recent = [0.0] * len(LAYER_KINDS)  # How many of the layer's recent guesses were of each kind.
         self._open: list[_Forecast] = []
 
     def chance(self, kind: int) -> float:
         prior = self._pooled.chance(kind) if self._pooled else _PRIORS[kind]
         return (self._hits[kind] + self._weight * prior) / (self._tries[kind] + self._weight)
+
+    def doubt(self, kind: int) -> float:
+        """About the standard error of that chance."""
+        return _SPREAD / math.sqrt(self._tries[kind] + self._weight)
+
+    def mix(self, chance: float) -> list[tuple[float, float]]:
+        """The chance and share of each kind that the layer has guessed, likeliest first, shifted to that average."""
+        total = sum(self._recent)
+        kinds = [(self.chance(kind), count / total) for kind, count in enumerate(self._recent) if count]
+        shift = chance - sum(own * share for own, share in kinds)
+        return sorted([(min(own + shift, 1), share) for own, share in kinds], reverse=True)
 
     def expect(self, position: int, assumed: Sequence[int], guesses: Sequence[Guess]) -> None:
         """Note guesses that follow the `assumed` tokens at `position`."""
@@ -79,3 +94,5 @@ class Odds:
         self._tries[kind] = _DECAY * self._tries[kind] + 1
         if self._pooled:
             self._pooled._count(kind, is_hit)
+        elif kind < ANY_LAYER_GUESS:
+            self._recent = [_DECAY * count + (other == kind) for other, count in enumerate(self._recent)]

@@ -70,6 +70,10 @@ class Trials:
         self._owed = 0.0  # The windows that must pass to make up for the latest trial's time.
         self._tried_at = 1.0  # The chance before the trial's latest guesses.
 
+    @property
+    def is_paying(self) -> bool:
+        return self._num_paid > 0
+
     def pays(self) -> None:
         self._num_paid, self._remaining, self._owed, self._tried_at = self._num_paid + 1, self._rest, 0.0, 1.0
         if self._num_paid == _PROVEN_WINDOWS:

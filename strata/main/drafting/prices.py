@@ -58,6 +58,16 @@ class Prices:
             self._plans[key] = self._layer_plan(key[0] / _LEVELS, limit)
         return self._plans[key]
 
+    def choosy_gain(self, mix: Sequence[tuple[float, float]]) -> float:
+        """That of one step, if only the guesses that pay are sent. `mix` has chances and shares, likeliest first."""
+        best, tokens, num_drafts = 0.0, 1.0, 0.0
+        for chance, share in mix:
+            tokens, num_drafts = tokens + share * chance, num_drafts + share * self.num_slots
+            fewer, part = divmod(num_drafts, 1)
+            price = (1 - part) * self.of_pass(int(fewer)) + part * self.of_pass(int(fewer) + 1)
+            best = max(best, tokens / (price + self.of_steps(1)))
+        return best
+
     def _layer_plan(self, chance: float, limit: int) -> LayerPlan:
         gain, depth, reaches = 0.0, 1, []
         for steps in range(1, limit + 1):

@@ -9,6 +9,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from strata.main.drafting import Drafter, DraftOptions
+from strata.main.drafting.odds import LAYER_KINDS, Guess
 from strata.main.engine import Engine
 from strata.main.request import Request, Token
 from strata.main.sampler import SamplingOptions
@@ -21,12 +22,17 @@ _PLAIN = DraftOptions(spec=0)
 _DEFAULT_SPEC = 4
 _WINDOW_ROWS = (2, 4, 8)
 _COPY_CUE = 16
+# A trained layer knows its good guesses: at 76% in all, half are right at about 95% and half at about 55%.
+_CONFIDENCE = 0.8
+# A wrong guess is a token this far on. With synthetic routing it misses as many experts as a real wrong one would.
+_WRONG_BY = 8
 
 
 @dataclass(frozen=True)
 class Case:
     """`acceptance` scripts how often a draft is right if the one before it was. It then applies to the draft layer's
     guesses if `drafting` has one, and otherwise stands in for a drafter that costs nothing and always fills a window.
+    If it `is_mixed`, half of the guesses are sure ones, and say so.
     """
 
     name: str
@@ -36,6 +42,7 @@ class Case:
     num_slots: int = 1
     pipeline_windows: int = 0
     copies: bool = False
+    is_mixed: bool = False
 
 
 @dataclass(frozen=True)
@@ -87,6 +94,7 @@ def cases(
     real = Case("MTP at learned prices", "plain", replace(drafting, spec=None, spec_min_p=None))
     learned = _scripted(real, acceptances) if "learned" in topics else []
     found += learned
+    found += [replace(case, name=f"{case.name}, half sure", is_mixed=True) for case in learned if acceptances]
     if "slots" in topics:
         slots, base = f"{status.num_slots} slots", f"{status.num_slots} slots, plain"
         found.append(Case(base, num_slots=status.num_slots))
@@ -136,10 +144,10 @@ def _texts(engine: Engine, requests: Sequence[Request]) -> list[list[int]]:
 def _drafter(other: Drafter, case: Case, truths: Sequence[Sequence[int]]) -> Drafter:
     if case.acceptance is None:
         return ScriptedDrafter(other, case.drafting)
-    rng = random.Random(1)
-    guesses = [[n if rng.random() < case.acceptance else abs(n - 1) for n in truth] for truth in truths]
+    rng, size = random.Random(1), other.model.geometry.vocab_size
+    guesses = [[_guess(rng, token, size, case.acceptance, case.is_mixed) for token in truth] for truth in truths]
 
-    def script(slot: int, position: int) -> int:
+    def script(slot: int, position: int) -> Guess:
         return guesses[slot][position]
 
     if case.drafting.mtp:
@@ -147,11 +155,18 @@ def _drafter(other: Drafter, case: Case, truths: Sequence[Sequence[int]]) -> Dra
     return FreeDrafter(other, case.drafting.max_layer_drafts, script, case.acceptance)
 
 
+def _guess(rng: random.Random, token: int, vocab_size: int, chance: float, is_mixed: bool) -> Guess:
+    side = rng.choice((-1, 1)) if is_mixed else 0
+    if rng.random() >= chance + side * _CONFIDENCE * min(chance, 1 - chance):
+        token = (token + _WRONG_BY) % vocab_size
+    return Guess(token, LAYER_KINDS[1 if side < 0 else -1])
+
+
 def _decode(engine: Engine, case: Case, requests: Sequence[Request], truths: Sequence[Sequence[int]]) -> Decoded:
     before = engine.status()
-    # The draft layer has to read the prompt itself. Slots that do so start one after another, which slows their
-    # decoding, so the plain slots that they are compared with do too.
-    reuse = not (case.drafting.mtp or (case.num_slots > 1 and engine.drafter.loaded_layer))
+    # The draft layer has to read the prompt itself. That slows the decoding after it, since slots start one after
+    # another and an expert cache loses the last run's experts. So the cases that it is compared with read it too.
+    reuse = not engine.drafter.loaded_layer
     texts = _texts(engine, [replace(request, reuse=reuse) for request in requests[: case.num_slots]])
     after = engine.status()
     gained = {name: value - getattr(before.totals, name) for name, value in vars(after.totals).items()}

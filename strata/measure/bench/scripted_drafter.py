@@ -1,14 +1,13 @@
 """Drafters whose guesses are known beforehand, since no real one can foresee random weights."""
 
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Callable, Iterator, Sequence
 
 from strata.main.drafting import Ask, Draft, Drafter, DraftOptions
 from strata.main.drafting.chains import Chain
 from strata.main.drafting.mtp import DraftLayer
-from strata.main.drafting.odds import LAYER_KINDS, Guess
+from strata.main.drafting.odds import Guess
 
-Script = Callable[[int, int], int]  # The guess for a slot and a position.
+Script = Callable[[int, int], Guess]  # The guess for a slot and a position.
 
 
 class ScriptedDrafter(Drafter):
@@ -21,17 +20,10 @@ class ScriptedDrafter(Drafter):
     def guess(self, layer: DraftLayer, chains: Sequence[Chain]) -> list[list[Guess]]:
         if not self._script:
             return layer.run(chains)
-        # Scripted guesses are all of one kind, so the chains end as they would if the layer's own were.
-        script, kind, alike = cache(self._script), LAYER_KINDS[-1], []
-        for chain in chains:
-            position = len(chain.tokens) + len(chain.given)
-            is_expected = chain.expected >= 0 and script(chain.slot, position) == chain.expected
-            limit, chances = 1 if is_expected else chain.limit, [chain.chances[kind]] * len(LAYER_KINDS)
-            alike.append(chain._replace(limit=limit, expected=-1, min_p=0.0, chances=chances))
-        return [
-            [Guess(script(chain.slot, len(chain.tokens) + len(chain.given) + n), kind) for n in range(len(guesses))]
-            for chain, guesses in zip(chains, layer.run(alike), strict=True)
-        ]
+        scripted = [[*_guesses(self._script, chain)] for chain in chains]
+        lengths = zip(chains, map(len, scripted), strict=True)
+        found = layer.run([chain._replace(limit=n, expected=-1, min_p=0.0, min_reach=0.0) for chain, n in lengths])
+        return [guesses[: len(own)] for guesses, own in zip(scripted, found, strict=True)]
 
 
 class FreeDrafter(Drafter):
@@ -45,6 +37,16 @@ class FreeDrafter(Drafter):
         drafts = []
         for ask in asks:
             start, count = len(ask.tokens) + len(ask.assumed), min(self.max_drafts + ask.is_ahead, ask.limit)
-            tokens = tuple(self._script(ask.slot, position) for position in range(start, start + count))
+            tokens = tuple(self._script(ask.slot, position).token for position in range(start, start + count))
             drafts.append(Draft(tokens, self._acceptance ** (len(ask.assumed) + 1)))
         return drafts
+
+
+def _guesses(script: Script, chain: Chain) -> Iterator[Guess]:
+    """They end where the layer's own would."""
+    start, reach = len(chain.tokens) + len(chain.given), 1.0
+    for position in range(start, start + chain.limit):
+        yield (guess := script(chain.slot, position))
+        reach *= chain.chances[guess.kind]
+        if reach < chain.min_reach or (position == start and guess.token == chain.expected):
+            return

@@ -138,6 +138,8 @@ class Device(ABC):
         for in_host, allocate in ((False, self._allocate), (True, self._allocate_in_host)):
             alike = [buffer for buffer in owners if buffer.in_host == in_host and not buffer.address]
             for arena in arenas(alike, min(_ARENA_BYTES, self.max_buffer_bytes)):
+                if in_host:
+                    self._check_host_still_has(sum(room(buffer) for buffer in alike if not buffer.address))
                 address = allocate(sum(map(room, arena)) or _ALIGNMENT_BYTES)
                 # An empty buffer at the end would have an address that the driver does not know.
                 for buffer in sorted(arena, key=lambda buffer: buffer.num_bytes > 0):
@@ -157,6 +159,14 @@ class Device(ABC):
     def free_host_bytes(self) -> int:
         """How much can still be allocated `in_host`."""
         return ledger.pinnable_bytes()
+
+    def _check_host_still_has(self, num_bytes: int) -> None:
+        """Pinning takes many seconds. If others take the memory meanwhile, going on would get a process killed."""
+        if (short_bytes := num_bytes - self.free_host_bytes()) > 0:
+            raise StrataError(
+                f"Another program took host memory while {self.name} was loading, and "
+                f"{-(-short_bytes // _MIB):,} MiB are now missing. Close it, or use fewer layers."
+            )
 
 
 def device_bytes(buffers: Iterable[Buffer]) -> int:

@@ -1,6 +1,7 @@
 """A SYCL device: the base of the CPU device, and of an Intel GPU under Level Zero or OpenCL."""
 
 import ctypes
+import mmap
 from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
@@ -205,7 +206,10 @@ class SyclDevice(Device):
         return self._allocated("DPCTLmalloc_device", num_bytes)
 
     def _allocate_in_host(self, num_bytes: int) -> int:
-        return self._allocated("DPCTLmalloc_host", num_bytes)
+        address = self._allocated("DPCTLmalloc_host", num_bytes)
+        # A driver may take each page only when it is first used, and until then the memory would look free.
+        np.ctypeslib.as_array((ctypes.c_uint8 * num_bytes).from_address(address))[:: mmap.PAGESIZE] = 0
+        return address
 
     def _allocated(self, allocator: str, num_bytes: int) -> int:
         address = _call(allocator, num_bytes, self._handle)

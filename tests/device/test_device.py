@@ -1,6 +1,8 @@
+from contextlib import closing, nullcontext
 from types import SimpleNamespace
 
 import numpy as np
+import psutil
 import pytest
 
 from strata import host
@@ -10,7 +12,7 @@ from strata.device.plan import Buffer, Kernel, Launch
 from strata.device.replay import Plans
 from strata.device.sycl_opencl import OpenClDevice
 from strata.errors import DeviceLost, StrataError
-from tests.support.forms import FORMS, OUTER_FORMS, loaded, opened
+from tests.support.forms import FORMS, GPU_FORM, OUTER_FORMS, loaded, opened
 
 
 def test_an_unknown_device_lists_those_that_exist():
@@ -152,6 +154,30 @@ def test_buffers_are_filled_piece_by_piece_and_do_not_overlap(form):
             device.check_room([Buffer(1 << 20)], 0)
         with pytest.raises(StrataError, match="less 1,000,000,000 MiB in reserve"):
             device.check_room([Buffer(1)], 10**9)
+
+
+@pytest.mark.parametrize("taken_mib", [0, 1])
+def test_pinning_stops_once_another_program_has_taken_what_the_rest_needs(taken_mib):
+    buffers = [Buffer(1 << 20, in_host=True) for _ in range(4)]
+
+    def free_host_bytes():
+        pinned_mib = sum(bool(buffer.address) for buffer in buffers)
+        return (4 - pinned_mib - taken_mib * (pinned_mib >= 2)) << 20
+
+    with opened(GPU_FORM) as device:
+        device.max_buffer_bytes, device.free_host_bytes = 1 << 20, free_host_bytes
+        device.check_room(buffers, 0)
+        with pytest.raises(StrataError, match="1 MiB are now missing") if taken_mib else nullcontext():
+            device.load(buffers)
+    assert sum(bool(buffer.address) for buffer in buffers) == (2 if taken_mib else 4)
+
+
+@pytest.mark.skipif("cpu:intel-gpu" not in FORMS, reason="needs the SYCL runtime")
+def test_host_memory_is_taken_from_the_system_before_anything_is_written_to_it():
+    with closing(open_device("cpu:intel-gpu")) as device:
+        before = psutil.Process().memory_info().rss
+        device.load([Buffer(256 << 20, in_host=True)])
+        assert psutil.Process().memory_info().rss - before > 200 << 20
 
 
 @pytest.mark.parametrize("form", OUTER_FORMS)

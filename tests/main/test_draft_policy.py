@@ -10,6 +10,7 @@ import pytest
 from strata.main.drafting import Ask, Drafter, DraftOptions
 from strata.main.drafting.costs import Costs
 from strata.main.drafting.odds import LAYER_KINDS, Guess
+from strata.measure.bench.scripted_drafter import scripted_guesses
 from strata.worker.options import StageConfig
 
 pytestmark = pytest.mark.quick
@@ -103,25 +104,19 @@ class Paper:
         return True
 
     def run(self, chains):
-        found = [[*self._guesses(chain)] for chain in chains]
+        found = [[*scripted_guesses(self._guess, chain)] for chain in chains]
         num_rows = len(chains) + sum(self.counts[-1:]) + 7 * len(self._resting)
         self._spend("step", min(num_rows, 64), self._machine.step * (1 + max(map(len, found)) + len(self._resting)))
         self._resting.clear()
         self.num_runs += 1
         return found
 
-    def _guesses(self, chain):
-        reach = 1.0
-        for position in range(len(chain.tokens), len(chain.tokens) + chain.limit):
-            kind, chance = self._kind, self._acceptance(position)
-            if kind is None:  # Half of the guesses are sure ones.
-                side = self._rng.choice([-1, 1])
-                kind, chance = LAYER_KINDS[3 + 2 * side], chance + 0.8 * side * min(chance, 1 - chance)
-            token = self._texts[chain.slot][position] ^ (self._rng.random() >= chance)
-            yield Guess(token, kind)
-            reach *= chain.chances[kind]
-            if reach < chain.min_reach or token == chain.expected:
-                return
+    def _guess(self, slot, position):
+        kind, chance = self._kind, self._acceptance(position)
+        if kind is None:  # Half of the guesses are sure ones.
+            side = self._rng.choice([-1, 1])
+            kind, chance = LAYER_KINDS[3 + 2 * side], chance + 0.8 * side * min(chance, 1 - chance)
+        return Guess(self._texts[slot][position] ^ (self._rng.random() >= chance), kind)
 
     def _spend(self, work, num_rows, seconds):
         """Returns what the clock says."""

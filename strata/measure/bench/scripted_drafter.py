@@ -20,7 +20,7 @@ class ScriptedDrafter(Drafter):
     def guess(self, layer: DraftLayer, chains: Sequence[Chain]) -> list[list[Guess]]:
         if not self._script:
             return layer.run(chains)
-        scripted = [[*_guesses(self._script, chain)] for chain in chains]
+        scripted = [[*scripted_guesses(self._script, chain)] for chain in chains]
         lengths = zip(chains, map(len, scripted), strict=True)
         found = layer.run([chain._replace(limit=n, expected=-1, min_p=0.0, min_reach=0.0) for chain, n in lengths])
         return [guesses[: len(own)] for guesses, own in zip(scripted, found, strict=True)]
@@ -42,7 +42,7 @@ class FreeDrafter(Drafter):
         return drafts
 
 
-def _guesses(script: Script, chain: Chain) -> Iterator[Guess]:
+def scripted_guesses(script: Script, chain: Chain) -> Iterator[Guess]:
     """They end where the layer's own would."""
     start, reach = len(chain.tokens) + len(chain.given), 1.0
     for position in range(start, start + chain.limit):
